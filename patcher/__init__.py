@@ -1,0 +1,50 @@
+"""Convert PyTorch models to ncnn through pnnx, and prove that the result matches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from patcher.errors import ExportError, PatcherError, Unsupported, UsageError
+from patcher.plugins import module_patch, rule
+
+if TYPE_CHECKING:
+    from patcher.api import check, export, patch, trace
+    from patcher.loader import load
+    from patcher.scans.selective import selective_scan
+    from patcher.wrapping import wrapped
+
+__all__ = [
+    "ExportError",
+    "PatcherError",
+    "Unsupported",
+    "UsageError",
+    "check",
+    "export",
+    "load",
+    "module_patch",
+    "patch",
+    "rule",
+    "selective_scan",
+    "trace",
+    "wrapped",
+]
+
+# Imported on first use, so that `load` and `--help` do not pay for torch.
+_HOMES = {
+    "check": "api",
+    "export": "api",
+    "load": "loader",
+    "patch": "api",
+    "selective_scan": "scans.selective",
+    "trace": "api",
+    "wrapped": "wrapping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'patcher' has no attribute {name!r}")
+    return getattr(import_module(f"patcher.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,47 @@
+"""The exceptions that users see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from patcher.report.findings import Finding
+from patcher.report.summary import Report
+
+
+class PatcherError(Exception):
+    """The base of every error that this package raises."""
+
+
+class UsageError(PatcherError):
+    """The call or a file is bad. The command line exits with 2."""
+
+
+class ExportError(PatcherError):
+    """The model cannot be converted, or the result is wrong. The command line exits with 1."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        self.report: Report | None = None  # what else was found before the run stopped
+        super().__init__(self.findings)
+
+    def __str__(self) -> str:
+        errors_first = sorted(self.findings, key=lambda finding: not finding.is_error)
+        return "\n".join(map(str, errors_first))
+
+
+class Unsupported(PatcherError):
+    """Raised by a rule to decline a call. The message is the reason that the user reads."""
+
+
+def summarize(error: BaseException) -> str:
+    """One line for an exception from foreign code."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # TorchScript puts its own traceback first and the cause last.
+    cause = lines[-1:] if "TorchScript" in "".join(lines[:1]) else lines[:1]
+    name = type(error).__name__
+    return ": ".join([name, *(line.removeprefix(f"{name}: ") for line in cause)])
+
+
+def nearest_hint(name: str, known: Iterable[str], always: bool = False) -> str:
+    """The end of a message about a name that does not exist."""
+    found = get_close_matches(name, list(known), 1, 0 if always else 0.6)
+    return "".join(f"; did you mean {near}?" for near in found)

@@ -1,0 +1,100 @@
+"""`STEM.patcher.json`: how to feed the ncnn files, and what was done to make them."""
+
+import ast
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from patcher.errors import UsageError
+
+FORMAT = 1
+SUFFIX = ".patcher.json"
+
+
+@dataclass(frozen=True)
+class Blob:
+    name: str  # in the model
+    blob: str  # in ncnn
+    shape: list[int | str]  # a string is a dynamic size, or a formula of such sizes
+    dtype: str  # of the blob
+    model_dtype: str
+    batch_axis: int | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    param: str  # relative to the manifest
+    bin: str
+    inputs: list[Blob]
+    outputs: list[Blob]
+    sizes: dict[str, dict[str, int | None]] = field(default_factory=dict)  # "min" and "max"
+    conditions: list[str] = field(default_factory=list)
+    fp16: bool = False
+    patches: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    verification: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2, ensure_ascii=False)
+        path.write_text(text + "\n", encoding="utf-8")
+
+    @staticmethod
+    def read(path: Path) -> "Manifest":
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > FORMAT:
+                raise UsageError(f"{path} has format {content['format']}: upgrade pnnx-patcher")
+            for role in ("inputs", "outputs"):
+                content[role] = [Blob(**_known(Blob, blob)) for blob in content[role]]
+            return Manifest(**_known(Manifest, content))
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is not a pnnx-patcher manifest ({error!r})") from error
+
+
+def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
+    return {f.name: content[f.name] for f in fields(kind) if f.name in content}
+
+
+_OPERATIONS: dict[object, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: math.pow,
+    ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod,
+    ast.USub: operator.neg, ast.Not: operator.not_,
+    ast.And: lambda *terms: all(terms), ast.Or: lambda *terms: any(terms),
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+    "abs": abs, "float": float, "max": max, "min": min, "round": round,
+    "math.ceil": math.ceil, "math.floor": math.floor, "math.sqrt": math.sqrt,
+    "math.trunc": math.trunc,
+}  # fmt: skip
+
+
+def evaluate_formula(formula: int | str, sizes: Mapping[str, int]) -> Any:
+    """Formulas are Python arithmetic. They come from a file, so they never meet `eval`."""
+
+    def value(node: ast.AST) -> Any:
+        match node:
+            case ast.Constant(int(number) | float(number)):
+                return number
+            case ast.Name(name):
+                return sizes[name]
+            case ast.UnaryOp(op, operand):
+                return _OPERATIONS[type(op)](value(operand))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _OPERATIONS[type(op)](value(left), value(right))
+            case ast.BoolOp(op, terms):
+                return _OPERATIONS[type(op)](*map(value, terms))
+            case ast.Call(function, arguments, []):
+                return _OPERATIONS[ast.unparse(function)](*map(value, arguments))
+        raise KeyError(type(node).__name__)
+
+    try:
+        return value(ast.parse(str(formula), mode="eval").body)
+    except (KeyError, SyntaxError, ArithmeticError) as error:
+        raise UsageError(f"the manifest's formula {formula!r} cannot be evaluated") from error

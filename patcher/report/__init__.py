@@ -1,0 +1,1 @@
+"""What a run has to say: findings and the summary of a conversion."""

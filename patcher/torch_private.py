@@ -1,0 +1,147 @@
+"""Every private torch API that this package uses, so that a torch upgrade touches one file."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source
+from torch._library.custom_ops import OPDEFS
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._sympy import functions as size_functions
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "PythonPrinter",
+    "enable_python_dispatcher",
+    "pytree",
+    "size_functions",
+    "without_modes",
+]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes over a second
+
+
+@contextmanager
+def whole_operators() -> Iterator[None]:
+    """Lets a dispatch mode see `linear` or `layer_norm` whole.
+
+    Autograd is the layer that splits composite operators, so it is switched off.
+    """
+    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+@contextmanager
+def announce_export(exporting: bool = True) -> Iterator[None]:
+    """Makes `torch.compiler.is_exporting()` true: libraries then avoid branching on values."""
+    flags = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
+    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = exporting
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = flags
+
+
+@contextmanager
+def quiet_fake_errors() -> Iterator[None]:
+    """A fake tensor logs the traceback of each error that it raises."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
+def keep_call_stacks(module: torch.nn.Module) -> None:
+    """TorchScript keeps the first inlining that it makes, and an unoptimised one has no paths."""
+    if isinstance(forward := getattr(module, "forward", None), torch.ScriptMethod):
+        getattr(forward, "inlined_graph")  # noqa: B009
+    else:
+        for child in module.children():
+            keep_call_stacks(child)
+
+
+def inlined_graph(script: Any) -> Any:
+    """With optimisation off, one pass of inlining goes only one call deep."""
+    graph, before = script.inlined_graph, None
+    while calls := graph.findAllNodes("prim::CallMethod") + graph.findAllNodes(
+        "prim::CallFunction"
+    ):
+        if before == (before := [str(call) for call in calls]):
+            break
+        torch._C._jit_pass_inline(graph)
+    return graph
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones included."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
+    """PyTorch's own ways to write `op` with other operators, best first."""
+    if _COMPOSITE in op.py_kernels:
+        yield op.py_kernels[_COMPOSITE]
+    elif op.has_kernel_for_dispatch_key(_COMPOSITE):
+        yield lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
+    if op in decomposition_table:
+        yield decomposition_table[op]
+    if hasattr(op, "impl_aten"):
+        yield op.impl_aten  # the decompositions end in `prims`, and this leads back to ATen
+    if definition := OPDEFS.get(op._schema.name):
+        yield definition._init_fn  # the Python body of a `torch.library.custom_op`
+
+
+class SymbolicSizes:
+    """Fake tensors whose sizes may be symbols, and word of each assumption made about them."""
+
+    def __init__(self, on_guard: Callable[[sympy.Basic], None]) -> None:
+        class Guards(list[Any]):
+            def append(self, guard: Any) -> None:
+                on_guard(guard.expr)
+                super().append(guard)
+
+        self._env = ShapeEnv(duck_shape=False, allow_dynamic_output_shape_ops=False)
+        self._env.guards = Guards()
+        self._numbers = count()
+        self.fake_mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+
+    def new_size(self, example: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+
+        source: Source = ConstantSource(f"size{next(self._numbers)}")
+        symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
+
+    def current(self, expression: sympy.Basic) -> sympy.Basic:
+        """`expression` with what has since been learnt, such as that two sizes are equal."""
+        return self._env.replace(expression)
