@@ -1,0 +1,1 @@
+"""The typed graph of ATen operators that capture makes and every later step reads."""

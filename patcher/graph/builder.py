@@ -1,0 +1,67 @@
+"""Appends typed nodes to a graph."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from patcher.graph.ir import TensorType
+from patcher.report.findings import Origin
+from patcher.torch_private import storage_key
+
+# Equal constants up to this size become one node, so that a mask built in every block is
+# seen to be the same mask.
+LARGEST_COMPARED_CONSTANT = 1 << 18
+
+
+class GraphBuilder:
+    def __init__(self, locate: Callable[[], Origin], graph: Graph | None = None) -> None:
+        self.graph = Graph() if graph is None else graph
+        self.locate = locate
+        self._constants: dict[Hashable, Node] = {}
+        self._keys_by_storage: defaultdict[int, list[Hashable]] = defaultdict(list)
+
+    def input(self, name: str, tensor_type: TensorType) -> Node:
+        return self._annotate(self.graph.placeholder(name), tensor_type)
+
+    def constant(self, value: Tensor) -> Node:
+        key = _identity(value)
+        if key not in self._constants:
+            node = self.graph.create_node("get_attr", f"constant_{len(self.graph.nodes)}")
+            node.meta["constant"] = value.detach()
+            self._constants[key] = self._annotate(node, TensorType.of(value))
+            self._keys_by_storage[storage_key(value)].append(key)
+        return self._constants[key]
+
+    def release(self, storage: int) -> None:
+        """Gives the constants in `storage` memory of their own, before it is overwritten."""
+        for key in self._keys_by_storage.pop(storage, []):
+            node = self._constants.pop(key)
+            node.meta["constant"] = node.meta["constant"].clone()
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any) -> Any:
+        """Returns the node, or a node for each result when `types` is a sequence."""
+        node = self.graph.create_node("call_function", op)
+        node.args, node.kwargs = tuple(args), kwargs  # `create_node` warns of each symbolic size
+        self._annotate(node, types)
+        if not isinstance(types, list | tuple):
+            return node
+        return [self.call(operator.getitem, (node, i), {}, item) for i, item in enumerate(types)]
+
+    def _annotate(self, node: Node, types: Any) -> Node:
+        node.meta.update(type=types, origin=self.locate())
+        return node
+
+
+def _identity(value: Tensor) -> Hashable:
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return id(value)
+    if value.numel() <= LARGEST_COMPARED_CONSTANT and not value.is_quantized:
+        flat = value.detach().resolve_conj().resolve_neg().flatten()
+        content = torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat)
+        return value.shape, value.dtype, content.view(torch.uint8).numpy().tobytes()
+    return value.shape, value.dtype, storage_key(value), value.storage_offset(), value.stride()

@@ -1,0 +1,57 @@
+"""Runs a graph on real tensors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from patcher.graph.ir import SYMBOLIC, Program, ancestors, constant_of, map_leaves
+from patcher.graph.sizes import expression_of, substitute
+
+StandIns = Mapping[Any, Callable[..., Any]]  # what to run in place of an operator
+
+
+def run_nodes(
+    nodes: Sequence[Node], compute: Callable[[Node, Any, Any], Any]
+) -> Iterator[tuple[Node, Any]]:
+    """Yields each node with `compute(node, args, kwargs)`, and drops values no longer used."""
+    last_reader = {source: node for node in nodes for source in node.all_input_nodes}
+    values: dict[Node, Any] = {}
+    for node in nodes:
+        value = compute(node, *map_leaves(Node, values.get, (node.args, node.kwargs)))
+        if node in last_reader:
+            values[node] = value
+        for source in node.all_input_nodes:
+            if last_reader[source] is node:
+                values.pop(source, None)
+        yield node, value
+
+
+def values_of(
+    program: Program, inputs: Sequence[Tensor], wanted: Set[Node], stand_ins: StandIns | None = None
+) -> Iterator[tuple[Node, Any]]:
+    """Yields each node of `wanted` with its value. Nothing that they do not depend on is run."""
+    fed = dict(zip(program.inputs, inputs, strict=True))
+    binding = program.sizes.bind([x.shape for x in inputs])
+
+    def compute(node: Node, args: Any, kwargs: Any) -> Any:
+        if not callable(node.target):
+            return fed[node] if node in fed else constant_of(node)
+        args, kwargs = map_leaves(
+            SYMBOLIC, lambda size: substitute(expression_of(size), binding), (args, kwargs)
+        )
+        return (stand_ins or {}).get(node.target, node.target)(*args, **kwargs)
+
+    pairs = run_nodes(ancestors(program.graph, wanted), compute)
+    return ((node, value) for node, value in pairs if node in wanted)
+
+
+def evaluate(
+    program: Program,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[Node],
+    stand_ins: StandIns | None = None,
+) -> list[Any]:
+    results = dict(values_of(program, inputs, set(wanted), stand_ins))
+    return [results[node] for node in wanted]

@@ -1,0 +1,92 @@
+"""What a graph holds.
+
+It is a `torch.fx.Graph` of functional ATen calls. Each node has a type and an origin, a
+constant carries its value, and a size that varies stands in the arguments as a `SymInt`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from patcher.report.findings import Origin
+
+if TYPE_CHECKING:
+    from patcher.graph.sizes import Sizes
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "TensorType":
+        return TensorType(tuple(tensor.shape), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: Graph
+    sizes: "Sizes"
+
+    @property
+    def inputs(self) -> list[Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def outputs(self) -> list[Node]:
+        return list(leaves(self.graph.output_node().args))
+
+    def live_nodes(self) -> list[Node]:
+        """The inputs and whatever an output depends on, in order."""
+        return ancestors(self.graph, self.inputs + self.outputs)
+
+
+def type_of(node: Node) -> Any:
+    """A `TensorType`, or a list of them for an operator with several results."""
+    return node.meta["type"]
+
+
+def origin_of(node: Node) -> Origin:
+    return node.meta["origin"]
+
+
+def constant_of(node: Node) -> Tensor | None:
+    return node.meta.get("constant")
+
+
+def ancestors(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
+    needed = set(wanted)
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in needed]
+
+
+# torch's pytree does these two as well, at several times the cost on the hottest path.
+
+
+def leaves(arguments: Any) -> Iterator[Any]:
+    if isinstance(arguments, list | tuple):
+        for item in arguments:
+            yield from leaves(item)
+    elif isinstance(arguments, dict):
+        yield from leaves(list(arguments.values()))
+    else:
+        yield arguments
+
+
+def map_leaves(kind: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
+    if isinstance(arguments, list):
+        return [map_leaves(kind, function, item) for item in arguments]
+    if isinstance(arguments, tuple):
+        return tuple(map_leaves(kind, function, item) for item in arguments)
+    if isinstance(arguments, dict):
+        return {key: map_leaves(kind, function, item) for key, item in arguments.items()}
+    return function(arguments) if isinstance(arguments, kind) else arguments

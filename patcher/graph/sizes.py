@@ -1,0 +1,134 @@
+"""Shape inference, with symbols for the sizes that vary, and the conditions on those symbols."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from patcher.graph.ir import SYMBOLIC, TensorType, map_leaves
+from patcher.report.findings import Origin
+from patcher.torch_private import (
+    FakeTensor,
+    OpOverload,
+    PythonPrinter,
+    SymbolicSizes,
+    enable_python_dispatcher,
+    quiet_fake_errors,
+)
+
+Binding = Mapping[sympy.Symbol, int]
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that the code at `origin` took to be true of the sizes."""
+
+    expression: sympy.Basic
+    origin: Origin
+
+
+class Sizes:
+    """One per conversion. A graph with fixed shapes has no symbols and no conditions."""
+
+    def __init__(self) -> None:
+        self.symbols: dict[tuple[int, int], sympy.Symbol] = {}  # by input and axis
+        self.conditions: list[Condition] = []
+        self.recent_guards: deque[sympy.Basic] = deque(maxlen=4)  # with those left out above
+        self.locate: Callable[[], Origin] = Origin
+        self._inferring: OpOverload | None = None
+
+    @cached_property
+    def _torch(self) -> SymbolicSizes:
+        return SymbolicSizes(self._note_condition)
+
+    def new_size(self, input_index: int, axis: int, example: int) -> Any:
+        size = self._torch.new_size(example)
+        self.symbols[input_index, axis] = expression_of(size)
+        return size
+
+    def current(self, expression: sympy.Basic) -> sympy.Basic:
+        return self._torch.current(expression)
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> dict[sympy.Symbol, int]:
+        return {symbol: shapes[index][axis] for (index, axis), symbol in self.symbols.items()}
+
+    def resolve(self, shape: Sequence[Any], binding: Binding) -> tuple[int, ...]:
+        return tuple(substitute(self.current(expression_of(size)), binding) for size in shape)
+
+    def violated(self, binding: Binding) -> list[Condition]:
+        return [c for c in self.conditions if not substitute(c.expression, binding)]
+
+    def fake(self, tensor_type: TensorType) -> Tensor:
+        with self._torch.fake_mode:
+            return torch.empty(tensor_type.shape, dtype=tensor_type.dtype)
+
+    def as_fake(self, tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, FakeTensor) else self.fake(TensorType.of(tensor))
+
+    def infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs `op` for the shapes and dtypes of its results alone."""
+        args, kwargs = map_leaves(Tensor, self.as_fake, (args, kwargs))
+        self._inferring = op
+        try:
+            with self._torch.fake_mode, enable_python_dispatcher(), quiet_fake_errors():
+                return op(*args, **kwargs)
+        finally:
+            self._inferring = None
+
+    def _note_condition(self, expression: sympy.Basic) -> None:
+        self.recent_guards.append(expression)
+        # Shape inference also asks about strides and about which kernel would run. Of its
+        # questions only equalities and the bounds of slices bear on the result.
+        if op := self._inferring:
+            is_bound = op.is_view and not expression.has(sympy.Ne)
+            if not (isinstance(expression, sympy.Eq) or is_bound):
+                return
+        self.conditions.append(Condition(expression, self.locate()))
+
+
+def expression_of(size: Any) -> sympy.Basic:
+    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+
+
+def is_fixed(*sizes: Any) -> bool:
+    return not any(isinstance(s, SYMBOLIC) and expression_of(s).free_symbols for s in sizes)
+
+
+def is_one(size: Any) -> bool:
+    """Unlike `size == 1`, this assumes nothing about a size that varies."""
+    return is_fixed(size) and size == 1
+
+
+def is_empty(shape: Sequence[Any]) -> bool:
+    return any(is_fixed(size) and size == 0 for size in shape)
+
+
+def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether the sizes are equal whatever values the symbols take."""
+    return len(first) == len(second) and all(
+        a == b if is_fixed(a, b) else sympy.expand(expression_of(a) - expression_of(b)) == 0
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def settle(size: Any) -> Any:
+    """A plain number for a symbolic size that has turned out to be fixed."""
+    return substitute(expression_of(size), {}) if is_fixed(size) else size
+
+
+def substitute(expression: sympy.Basic, binding: Binding) -> Any:
+    value = sympy.sympify(expression.xreplace({s: sympy.Integer(n) for s, n in binding.items()}))
+    if value.is_Boolean:
+        return bool(value)
+    return int(value) if value.is_Integer else float(value)
+
+
+def as_function(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
+    """For an expression that is evaluated at thousands of sizes."""
+    return sympy.lambdify(symbols, expression, [{"math": math, "torch": torch}], PythonPrinter())

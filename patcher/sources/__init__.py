@@ -1,0 +1,1 @@
+"""Models and inputs, as users give them."""

@@ -1,0 +1,67 @@
+"""Finds the model that a MODEL argument names."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from patcher.errors import PatcherError, UsageError, nearest_hint, summarize
+from patcher.sources.hubs import from_hugging_face, from_timm
+from patcher.sources.model_files import load_model_file
+from patcher.sources.source import Source
+
+
+def load_source(name: str, trust_remote_code: bool = False) -> Source:
+    place, _, member = name.rpartition(":")
+    if Path(name).suffix == ".py":
+        raise UsageError(f"name the model in the file too, as in {name}:build_model")
+    try:
+        if name.startswith("hf:"):
+            return from_hugging_face(name.removeprefix("hf:"), trust_remote_code)
+        if name.startswith("timm:"):
+            return from_timm(name.removeprefix("timm:"))
+        if place and re.fullmatch(r"[\w.]+", member) and not Path(name).exists():
+            return _from_module(_import(place), member)
+    except PatcherError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot load {name}: {summarize(error)}") from error
+    return load_model_file(Path(name))
+
+
+def _import(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(place)
+    path = Path(place).resolve()
+    if not path.is_file():
+        raise UsageError(f"cannot read {place}: No such file")
+    sys.path[:0] = [str(path.parent), str(Path.cwd())]
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_model"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _from_module(module: ModuleType, member: str) -> Source:
+    first = member.partition(".")[0]
+    if not hasattr(module, first):
+        raise UsageError(f"{module.__name__} has no {first}{nearest_hint(first, dir(module))}")
+    found: Any = reduce(getattr, member.split("."), module)
+    if callable(found) and not isinstance(found, nn.Module):
+        found = found()
+    model, *inputs = found if isinstance(found, tuple) and len(found) in (2, 3) else (found,)
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"{member} must be a module, or return a module or (module, inputs); "
+            f"got {type(model).__name__}"
+        )
+    return Source(model, member.replace(".", "_"), None, *inputs)

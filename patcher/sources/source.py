@@ -1,0 +1,19 @@
+"""A model as it was loaded, with whatever came with it about its inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patcher.sources.inputshape import InputShape
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Any
+    stem: str
+    file: Path | None = None  # which a conversion must not overwrite
+    inputs: Any = None
+    inputs2: Any = None
+    more_inputs: Sequence[Any] = ()
+    traced_shapes: list[InputShape] | None = None

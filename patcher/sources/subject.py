@@ -1,0 +1,93 @@
+"""What is being converted: a model of any kind, with its example inputs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patcher.errors import UsageError
+from patcher.graph.ir import TensorType
+from patcher.sources.arguments import Arguments
+
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+class Subject:
+    """`examples` has a list of tensors for each set of inputs given.
+
+    Sizes that differ between the first two stay dynamic.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Any,
+        inputs2: Any = None,
+        more: Iterable[Any] = (),
+        keep_dtypes: bool = False,
+    ) -> None:
+        self.is_exported = isinstance(model, torch.export.ExportedProgram)
+        self.is_onnx = type(model).__module__ == "patcher.sources.onnx_files"
+        if self.is_exported:
+            model = model.module()
+        if not callable(model) or isinstance(model, type):
+            what = (
+                f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+            )
+            raise UsageError(f"the model must be an nn.Module or a function, not {what}")
+        if inputs is None:
+            raise UsageError("example inputs are needed: a tensor, a tuple or a dict of keywords")
+        self.function: Callable[..., Any] = model
+        owner = getattr(model, "__self__", model)
+        self.root = owner if isinstance(owner, nn.Module) else nn.Module()
+        self.traced: tuple[TensorType, ...] | None = None  # what a file was traced with
+        self.reference_notes: set[str] = set()
+        self.arguments = Arguments(model, inputs)
+        given = [example for example in (inputs, inputs2, *more) if example is not None]
+        first, *others = (
+            [_on_cpu(x, keep_dtypes) for x in self.arguments.of_example(each)] for each in given
+        )
+        others.sort(key=lambda other: shapes_of(other) == shapes_of(first))
+        self.examples = [first, *others]
+        for example in self.examples:
+            self._check(example)
+
+    @property
+    def names(self) -> list[str]:
+        return self.arguments.names
+
+    @property
+    def dynamic_axes(self) -> list[tuple[int, int]]:
+        return [
+            (index, axis)
+            for index, tensors in enumerate(zip(*self.examples[:2], strict=True))
+            for axis in range(tensors[0].ndim)
+            if tensors[0].shape[axis] != tensors[-1].shape[axis]
+        ]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = self.arguments.call([tensor.clone() for tensor in tensors])
+        with torch.no_grad():
+            return self.function(*args, **kwargs)
+
+    def _check(self, example: list[Tensor]) -> None:
+        for name, a, b in zip(self.names, self.examples[0], example, strict=True):
+            if a.ndim != b.ndim or a.dtype != b.dtype:
+                raise UsageError(
+                    f"input {name} is {list(a.shape)} {a.dtype} in the first example and "
+                    f"{list(b.shape)} {b.dtype} in another; only sizes may differ"
+                )
+            if b.numel() == 0:
+                raise UsageError(f"input {name} is empty, and ncnn has no empty tensors")
+
+
+def shapes_of(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors]
+
+
+def _on_cpu(tensor: Tensor, keep_dtype: bool) -> Tensor:
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise UsageError("example inputs must be dense tensors that hold values")
+    dtype = torch.float32 if tensor.dtype in HALF_PRECISION and not keep_dtype else tensor.dtype
+    return tensor.detach().to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
