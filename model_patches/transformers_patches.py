@@ -1,0 +1,95 @@
+"""transformers: mixtures of experts, and state-space scans."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model_patches.mamba_ssm_patches import mamba2_scan
+from patcher import module_patch, selective_scan
+
+_WHY = "the number of tokens that an expert gets depends on the values"
+
+
+def _mixture(
+    expert: Callable[[int], Tensor], count: int, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """Every expert gets every token, weighted by zero where it was not chosen."""
+    shares = ((chosen[..., None] == torch.arange(count)) * weights[..., None]).sum(-2)
+    first, *others = (expert(index) * shares[..., index, None] for index in range(count))
+    return sum(others, first)
+
+
+def _stacked_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def project(name: str, index: int, x: Tensor) -> Tensor:
+        weight = getattr(experts, name)[index]
+        bias = getattr(experts, f"{name}_bias")[index] if experts.has_bias else None
+        return F.linear(x, weight.T if experts.is_transposed else weight, bias)
+
+    def expert(index: int) -> Tensor:
+        if getattr(experts, "has_gate", True):
+            inner = experts._apply_gate(project("gate_up_proj", index, x))
+        else:
+            inner = experts.act_fn(project("up_proj", index, x))
+        y = project("down_proj", index, inner)
+        if getattr(experts, "has_post_expert_norm", False):
+            return experts._apply_post_expert_norm(y, torch.full(y.shape[:1], index))
+        return y
+
+    return _mixture(expert, experts.num_experts, chosen, weights)
+
+
+@module_patch(
+    "transformers.integrations.moe:ExpertsInterface.get_interface", why=_WHY, versions=">=5"
+)
+def dense_experts(interface: Any, implementation: Any, default: Any) -> Callable[..., Tensor]:
+    return _stacked_experts
+
+
+@module_patch(
+    "transformers.models.mixtral.modeling_mixtral:MixtralSparseMoeBlock.forward",
+    "transformers.models.olmoe.modeling_olmoe:OlmoeSparseMoeBlock.forward",
+    "transformers.models.qwen2_moe.modeling_qwen2_moe:Qwen2MoeSparseMoeBlock.forward",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe:Qwen3MoeSparseMoeBlock.forward",
+    why=_WHY,
+    versions="<5",
+)
+def dense_expert_modules(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """These releases route inside `forward`, so there is no smaller function to replace."""
+    logits = block.gate(hidden_states)
+    weights, chosen = logits.softmax(-1).topk(block.top_k)
+    if getattr(block, "norm_topk_prob", True):
+        weights = weights / weights.sum(-1, keepdim=True)
+    y = _mixture(lambda i: block.experts[i](hidden_states), len(block.experts), chosen, weights)
+    if hasattr(block, "shared_expert"):
+        gate = block.shared_expert_gate(hidden_states).sigmoid()
+        y = y + gate * block.shared_expert(hidden_states)
+    return y, logits.flatten(0, -2)
+
+
+def _in_each(function: str, families: str) -> list[str]:
+    return [f"transformers.models.{name}.modeling_{name}:{function}" for name in families.split()]
+
+
+@module_patch(
+    *_in_each("mamba_selective_scan", "falcon_mamba jamba mamba zamba"),
+    why="it is a loop over the sequence",
+    versions=">=5",
+    kernel=True,
+)
+def transformers_mamba_scan(
+    *args: Any, use_mambapy: bool = False, use_associative_scan: bool = False, **options: Any
+) -> Any:
+    return selective_scan(*args, **options)
+
+
+@module_patch(
+    *_in_each("mamba2_chunk_scan", "bamba falcon_h1 granitemoehybrid mamba2 nemotron_h zamba2"),
+    why="its cost grows with the square of the length",
+    versions=">=5",
+    kernel=True,
+)
+def transformers_mamba2_scan(*args: Any, **options: Any) -> Any:
+    return mamba2_scan(*args, **options)

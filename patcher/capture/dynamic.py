@@ -1,0 +1,88 @@
+"""Captures a graph that holds for both examples, when their sizes differ."""
+
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patcher.capture.capture import Captured, capture
+from patcher.errors import UsageError
+from patcher.graph.sizes import Condition
+from patcher.sources.subject import Subject, shapes_of
+
+
+def capture_all_sizes(subject: Subject, disabled: Collection[str]) -> Captured:
+    """The attempt that assumes the least. The caller judges what it still assumes.
+
+    A shortcut for one size, such as "pad only if needed", shows in one example alone, so both
+    are tried.
+    """
+    if not subject.dynamic_axes:
+        return capture(subject, subject.examples[0], disabled)
+    usable = [x for x in subject.examples[:2] if not _has_dynamic_one(subject, x)]
+    if not usable:
+        raise UsageError("in one of the two examples, every size that varies must be at least 2")
+    attempts: list[tuple[int, int, int, Captured]] = []
+    for example in usable:
+        files: set[str] = set()
+        while True:
+            with _sizes_as_numbers(files):
+                captured = capture(subject, example, disabled, subject.dynamic_axes)
+            if not (broken := broken_conditions(subject, captured)):
+                return captured
+            attempts.append((_fixed_sizes(captured), len(broken), len(attempts), captured))
+            if {condition.origin.file for condition in broken} <= files:
+                break
+            files |= {condition.origin.file for condition in broken}
+    return min(attempts)[-1]
+
+
+def broken_conditions(subject: Subject, captured: Captured) -> list[Condition]:
+    sizes = captured.program.sizes
+    bindings = [sizes.bind(shapes_of(example)) for example in subject.examples]
+    return list(dict.fromkeys(c for binding in bindings for c in sizes.violated(binding)))
+
+
+def _fixed_sizes(captured: Captured) -> int:
+    sizes = captured.program.sizes
+    return sum(sizes.current(symbol).is_number for symbol in sizes.symbols.values())
+
+
+def _has_dynamic_one(subject: Subject, example: Sequence[Tensor]) -> bool:
+    """PyTorch takes a size of 1 for fixed."""
+    return any(example[index].shape[axis] == 1 for index, axis in subject.dynamic_axes)
+
+
+class _Number(type):
+    builtin: type
+    symbolic: type
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.builtin | cls.symbolic)
+
+    def __call__(cls, value: Any = 0, *args: Any) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return torch.sym_int(value) if cls.builtin is int else torch.sym_float(value)
+        return cls.builtin(value, *args)
+
+
+_STAND_INS = {
+    "int": _Number("int", (int,), {"builtin": int, "symbolic": torch.SymInt}),
+    "float": _Number("float", (float,), {"builtin": float, "symbolic": torch.SymFloat}),
+    "len": lambda x: x.shape[0] if isinstance(x, Tensor) else len(x),
+}
+
+
+@contextmanager
+def _sizes_as_numbers(files: Collection[str]) -> Iterator[None]:
+    """In these files, `int(size)`, `float(size)` and `len(tensor)` keep a size dynamic."""
+    namespaces = [vars(m) for m in list(sys.modules.values()) if files and type(m) is type(sys)]
+    with ExitStack() as undo:
+        for namespace in (n for n in namespaces if n.get("__file__") in files):
+            for name in _STAND_INS.keys() - namespace.keys():
+                namespace[name] = _STAND_INS[name]
+                undo.callback(namespace.pop, name)
+        yield
