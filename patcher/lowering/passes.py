@@ -1,0 +1,52 @@
+"""The order of the lowering passes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from patcher.graph.ir import Program
+from patcher.lowering.batch_axis import ADD_BATCH_AXIS
+from patcher.lowering.batch_marks import mark_batch_axes
+from patcher.lowering.blobs import separate_outputs, shape_outputs
+from patcher.lowering.dtypes import make_float
+from patcher.lowering.fusions import FUSE
+from patcher.lowering.loops import recurrences
+from patcher.lowering.operators import Handlers, Lowerer, applied_rules, unconverted
+from patcher.lowering.ranks import LIMIT_RANKS
+from patcher.lowering.rules import load_rules
+from patcher.report.findings import Finding
+from patcher.report.summary import AppliedPatch
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`program` is fit to emit only if there are no findings."""
+
+    program: Program
+    applied: list[AppliedPatch]
+    findings: list[Finding]
+
+
+def lower(program: Program, disabled: Collection[str] = ()) -> Lowered:
+    load_rules()
+    scans = 0
+    if recurrences.NAME not in disabled:
+        program, scans = recurrences.replace_recurrences(program)
+    program = Lowerer(program, disabled, {}).run()
+    applied = [AppliedPatch(recurrences.NAME, recurrences.WHY, scans)] * bool(scans)
+    applied += applied_rules(program)
+    if findings := unconverted(program):
+        return Lowered(program, applied, findings)
+
+    def rewrite(program: Program, handlers: Handlers) -> Program:
+        program = Lowerer(program, disabled, handlers).run()
+        findings.extend(unconverted(program))
+        return program
+
+    program = rewrite(program, FUSE)
+    program = make_float(program, rewrite)
+    program = shape_outputs(program)
+    program = rewrite(program, LIMIT_RANKS)
+    program = rewrite(program, ADD_BATCH_AXIS)
+    program = separate_outputs(program)
+    program = mark_batch_axes(program)
+    return Lowered(program, applied, findings)

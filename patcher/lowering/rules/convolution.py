@@ -1,0 +1,157 @@
+"""Convolutions in every spelling, and those whose weights are computed at run time."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patcher.lowering.operands import along, is_constant, result_shape, with_rank, with_size
+from patcher.lowering.rules import spelling
+from patcher.plugins import rule
+
+aten = torch.ops.aten
+
+_PLAIN = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
+_TRANSPOSED = {1: aten.conv_transpose1d, 2: aten.conv_transpose2d, 3: aten.conv_transpose3d}
+
+
+def per_axis(values: Any, count: int) -> list[int]:
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * count if len(listed) == 1 else listed
+
+
+def pad_sides(x: Tensor, before: list[int], after: list[int], value: float = 0) -> Tensor:
+    """Pads the last axes, which are given in their own order."""
+    pairs = reversed(list(zip(before, after, strict=True)))
+    return F.pad(x, [amount for pair in pairs for amount in pair], value=value)
+
+
+@spelling(aten.conv1d, aten.conv2d, aten.conv3d)
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    count = weight.ndim - 2
+    stride, dilation = per_axis(stride, count), per_axis(dilation, count)
+    if padding == "same":
+        spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        x = pad_sides(x, [span // 2 for span in spans], [span - span // 2 for span in spans])
+    padding = per_axis(0 if isinstance(padding, str) else padding, count)
+    x = x if x.ndim == weight.ndim else x[None]
+    if is_constant(weight, bias):
+        y = _PLAIN[count](x, weight, bias, stride, padding, dilation, groups)
+    else:
+        y = aten.convolution(x, weight, bias, stride, padding, dilation, False, [0] * count, groups)
+    return y.reshape(result_shape())
+
+
+@spelling(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    extra: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    count = weight.ndim - 2
+    stride, padding, extra, dilation = (
+        per_axis(v, count) for v in (stride, padding, extra, dilation)
+    )
+    x = x if x.ndim == weight.ndim else x[None]
+    if is_constant(weight, bias):
+        y = _TRANSPOSED[count](x, weight, bias, stride, padding, extra, groups, dilation)
+    else:
+        y = aten.convolution(x, weight, bias, stride, padding, dilation, True, extra, groups)
+    return y.reshape(result_shape())
+
+
+@spelling(aten._convolution, aten.convolution)
+def traced_convolution(*args: Any) -> Tensor:
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = args[:9]
+    if transposed:
+        return transposed_convolution(x, weight, bias, stride, padding, extra, groups, dilation)
+    return convolution(x, weight, bias, stride, padding, dilation, groups)
+
+
+@spelling(aten._convolution_mode)
+def traced_same_convolution(*args: Any) -> Tensor:
+    return convolution(*args)
+
+
+@rule(aten.convolution, why="pnnx takes the first axis of computed weights for a batch")
+def computed_convolution(*args: Any) -> Tensor:
+    x, weight, bias, stride, padding, dilation, transposed, extra, groups = args
+    if is_constant(weight, bias):
+        return NotImplemented
+    count = weight.ndim - 2
+    stride, padding, extra, dilation = (
+        per_axis(v, count) for v in (stride, padding, extra, dilation)
+    )
+    if is_constant(weight):
+        y = aten.convolution(x, weight, None, stride, padding, dilation, transposed, extra, groups)
+    elif transposed:
+        spans = [
+            d * (k - 1) - p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True)
+        ]
+        x = pad_sides(_spread(x, stride), spans, [s + e for s, e in zip(spans, extra, strict=True)])
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        y = _by_product(x, weight.flip(list(range(2, weight.ndim))), [1] * count, dilation, groups)
+    else:
+        y = _by_product(pad_sides(x, padding, padding), weight, stride, dilation, groups)
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+def _spread(x: Tensor, stride: list[int]) -> Tensor:
+    """Puts `stride - 1` zeros between neighbours."""
+    for dim, step in enumerate(stride, 2):
+        spaced = x.unsqueeze(dim + 1)
+        zeros = x.new_zeros(with_size(spaced.shape, dim + 1, step - 1))
+        spaced = torch.cat([spaced, zeros], dim + 1).flatten(dim, dim + 1)
+        x = spaced.narrow(dim, 0, (x.shape[dim] - 1) * step + 1)
+    return x
+
+
+def _by_product(
+    x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], groups: int
+) -> Any:
+    """The weights times the unfolded windows of an input that is already padded."""
+    shape = result_shape()
+    if weight.ndim == 3:
+        x, weight, stride, dilation = (
+            x[:, :, None],
+            weight[:, :, None],
+            [1, *stride],
+            [1, *dilation],
+        )
+    if weight.ndim == 5:  # Unfold is 2-D: the depth joins the batch, and its taps the channels
+        taps = [
+            x[:, :, tap * dilation[0] :: stride[0]][:, :, : shape[2]]
+            for tap in range(weight.shape[2])
+        ]
+        x = torch.stack(taps, 2).flatten(1, 2).transpose(1, 2).flatten(0, 1)
+        weight = weight.flatten(1, 2)
+    windows = F.unfold(x, weight.shape[2:], tuple(dilation[-2:]), 0, tuple(stride[-2:]))
+    y = weight.reshape(groups, shape[1] // groups, -1) @ windows.unflatten(1, (groups, -1))
+    if len(shape) == 5:
+        y = y.reshape(shape[0], shape[2], shape[1], math.prod(shape[3:])).transpose(1, 2)
+    return y.reshape(shape)
+
+
+@spelling(aten.im2col)
+def unfold_windows(x: Tensor, *options: Any) -> Tensor:
+    return aten.im2col(with_rank(x, 4), *options).reshape(result_shape())
+
+
+@spelling(aten.col2im)
+def fold_windows(x: Tensor, *options: Any) -> Tensor:
+    return aten.col2im(with_rank(x, 3), *options).reshape(result_shape())

@@ -1,0 +1,187 @@
+"""Positions of extremes, sorting and selection. Of equal values, the first comes first."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patcher.graph.sizes import is_fixed
+from patcher.lowering.operands import along, axis, require_at_most, result_shape
+from patcher.lowering.rules.gather import LARGEST_INDEX, gather_last
+from patcher.lowering.rules.logic import below
+from patcher.lowering.special_values import HUGE
+from patcher.plugins import rule
+
+aten = torch.ops.aten
+
+NO_ARGMAX = "ncnn's ArgMax layer is not built"
+NO_SORT = "ncnn cannot sort"
+MOST_COMPARISONS = 1 << 26
+_SORT_LIMIT = f"rows x length x length at most {MOST_COMPARISONS:,}; no NaN"
+_RANKED_DIRECTLY = 128
+_MOST_CANDIDATES = 512
+
+
+def _first_largest(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The value and its place, with `dim` kept."""
+    x, dim = torch.atleast_1d(x).float(), axis(x, dim)
+    size = x.shape[dim]
+    require_at_most(size, LARGEST_INDEX, "places along one axis")
+    largest = x.amax(dim, keepdim=True)
+    from_end = along(size - torch.arange(size), dim, x.ndim)
+    # Should the row be all minus infinity, ncnn's amax matches nothing in it.
+    found = ((1 - below(x, largest)) * from_end).amax(dim, keepdim=True)
+    return largest, (size - found) * found.sign()
+
+
+@rule(aten.argmax, why=NO_ARGMAX, limits="no NaN")
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    return _first_largest(x, dim)[1].reshape(result_shape())
+
+
+@rule(aten.argmin, why=NO_ARGMAX, limits="no NaN")
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return argmax(-x.float(), dim)
+
+
+@rule(aten.max.dim, why=NO_ARGMAX, limits="no NaN")
+def max_with_index(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    return [part.reshape(result_shape()) for part in _first_largest(x, dim)]
+
+
+@rule(aten.min.dim, why=NO_ARGMAX, limits="no NaN")
+def min_with_index(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    return [x.float().amin(dim).reshape(result_shape()), argmin(x, dim)]
+
+
+def _ranks(x: Tensor) -> Tensor:
+    """Each element's place in the descending order of the last axis, from all pairs."""
+    size = x.shape[-1]
+    require_at_most(x.numel() * size, MOST_COMPARISONS, "comparisons")
+    places = torch.arange(size).float()
+    # Positive where element j goes before element i: by its value, or else by its place.
+    lead = (x[..., None, :] - x[..., :, None]).sign() * size + places[:, None] - places
+    return lead.clamp(0, 1).sum(-1)
+
+
+def _places_of(ranks: Tensor, wanted: Tensor) -> Tensor:
+    """Where in the last axis each wanted rank stands."""
+    hits = (1 - (ranks[..., None, :] - wanted[:, None]).abs()).relu()
+    return (hits * torch.arange(ranks.shape[-1])).sum(-1)
+
+
+def _top_places(x: Tensor, k: int) -> Tensor:
+    """The k largest lie in the k groups with the largest maxima, so a long axis shrinks fast."""
+    size = x.shape[-1]
+    if k == 1:
+        return _first_largest(x, -1)[1]
+    if not is_fixed(size, k) or size <= max(_RANKED_DIRECTLY, 4 * k):
+        return _places_of(_ranks(x), torch.arange(k))
+    width = min(max(math.isqrt(size // k), 2), max(4, _MOST_CANDIDATES // k))
+    if size % width:  # halving leaves room below every value, minus infinity too
+        x = F.pad((x * 0.5).clamp(min=-0.9 * HUGE), (0, -size % width), value=-HUGE)
+    groups = x.unflatten(-1, (-1, width))
+    best = _top_places(groups.amax(-1), k)
+    best = gather_last(best, _places_of(_ranks(-best), torch.arange(k)))  # so that ties keep order
+    candidates = (best[..., None] * width + torch.arange(width)).flatten(-2)
+    return gather_last(candidates, _top_places(gather_last(x, candidates), k))
+
+
+def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
+    """The values and the places that `find` picks from the rows along `dim`."""
+    rows = torch.atleast_1d(x).float().movedim(dim, -1)
+    places = find(rows)
+    return [t.movedim(-1, dim).reshape(result_shape()) for t in (gather_last(rows, places), places)]
+
+
+@rule(
+    aten.topk,
+    why=NO_SORT,
+    limits=f"rows x 16 x k x k at most {MOST_COMPARISONS:,}; a dynamic length as for sort; no NaN",
+)
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> list[Tensor]:
+    return _picked(x, dim, lambda rows: _top_places(rows if largest else -rows, k))
+
+
+@rule(aten.sort, why=NO_SORT, limits=_SORT_LIMIT)
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Tensor]:
+    def find(rows: Tensor) -> Tensor:
+        return _places_of(_ranks(rows if descending else -rows), torch.arange(rows.shape[-1]))
+
+    return _picked(x, dim, find)
+
+
+@rule(aten.kthvalue, why=NO_SORT, limits=_SORT_LIMIT)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return _picked(x, dim, lambda rows: _places_of(_ranks(-rows), torch.full((1,), k - 1)))
+
+
+@rule(aten.median, why=NO_SORT, limits=_SORT_LIMIT)
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return median(x.flatten(), 0)[0]
+    return kthvalue(x, (torch.atleast_1d(x).shape[dim] + 1) // 2, dim)
+
+
+@rule(aten.nanmedian, why=NO_SORT, limits=_SORT_LIMIT.removesuffix("; no NaN"))
+def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    def find(rows: Tensor) -> Tensor:
+        missing = rows.isnan()
+        middle = (((~missing).sum(-1, keepdim=True) - 1) // 2).clamp(min=0)
+        is_middle = _ranks(-rows.masked_fill(missing, math.inf)) == middle
+        return (is_middle * torch.arange(rows.shape[-1])).sum(-1, keepdim=True)
+
+    return nanmedian(x.flatten(), 0)[0] if dim is None else _picked(x, dim, find)
+
+
+@rule(aten.mode, why=NO_SORT, limits=_SORT_LIMIT)
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    def find(rows: Tensor) -> Tensor:
+        size = rows.shape[-1]
+        counts = (rows[..., None, :] == rows[..., :, None]).sum(-1)
+        # The commonest value, then the smallest, then its last place.
+        return _first_largest(counts * size + _ranks(rows), -1)[1]
+
+    return _picked(x, dim, find)
+
+
+def _count_before(edges: Tensor, x: Tensor, right: bool) -> Tensor:
+    require_at_most(x.numel() * edges.shape[-1], MOST_COMPARISONS, "comparisons")
+    edges, x = edges if edges.ndim == 1 else edges.unsqueeze(-2), x.unsqueeze(-1)
+    return (edges <= x if right else edges < x).sum(-1)
+
+
+_SEARCH_LIMIT = f"values x edges at most {MOST_COMPARISONS:,}"
+
+
+@rule(aten.searchsorted, why=NO_SORT, limits=_SEARCH_LIMIT)
+def searchsorted(edges: Tensor, x: Any, right: bool = False, side: Any = None, **_: Any) -> Tensor:
+    """Counting takes the edges in any order, so `sorter` changes nothing."""
+    return _count_before(edges, torch.as_tensor(x), right or side == "right")
+
+
+@rule(aten.bucketize, why=NO_SORT, limits=_SEARCH_LIMIT)
+def bucketize(x: Any, edges: Tensor, right: bool = False, out_int32: bool = False) -> Tensor:
+    return _count_before(edges, torch.as_tensor(x), right)
+
+
+@rule(aten.histc, why="ncnn has no histogram", limits=_SEARCH_LIMIT)
+def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    require_at_most(x.numel() * bins, MOST_COMPARISONS, "comparisons")
+    x = x.flatten().float()
+    if low == high:
+        is_flat = x.amin() == x.amax()
+        low, high = x.amin() - is_flat.float(), x.amax() + is_flat.float()
+    place = torch.floor_divide((x - low) * bins, high - low).clamp(max=bins - 1)
+    return ((place[:, None] == torch.arange(bins)) & ((x >= low) & (x <= high))[:, None]).sum(0)
+
+
+@rule(aten.nonzero_static, why=NO_SORT, limits=_SEARCH_LIMIT)
+def nonzero_static(x: Tensor, size: int, fill_value: int = -1) -> Tensor:
+    seen = (x.flatten() != 0).cumsum(0)
+    flat = _count_before(seen, torch.arange(size), right=True)
+    places = [flat // math.prod(x.shape[dim + 1 :]) % x.shape[dim] for dim in range(x.ndim)]
+    return torch.where((flat < x.numel())[:, None], torch.stack(places, 1), fill_value)
