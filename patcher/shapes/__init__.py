@@ -1,0 +1,1 @@
+"""Validates and infers the shapes and dtypes of a model's inputs."""
