@@ -1,0 +1,1 @@
+"""The stock tools: the trace that pnnx reads, pnnx itself, and ncnn."""

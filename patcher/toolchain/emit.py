@@ -1,0 +1,148 @@
+"""Makes a module of a lowered graph, and traces it: the one place where TorchScript is made."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from patcher.graph.evaluate import StandIns, run_nodes
+from patcher.graph.ir import (
+    Program,
+    TensorType,
+    constant_of,
+    map_leaves,
+    type_of,
+)
+from patcher.graph.sizes import is_fixed
+from patcher.lowering.own_operators import (
+    mark_batch_axis,
+    marked,
+    recurrent,
+    recurrent_module,
+    relabel,
+    run_recurrent,
+)
+from patcher.toolchain.size_reader import SizeReader
+
+aten = torch.ops.aten
+
+# Taken at import, because `wrapped` replaces the name.
+stock_trace = torch.jit.trace
+
+_RESIZE_MODES = {
+    aten.upsample_nearest2d.vec: "nearest",
+    aten.upsample_bilinear2d.vec: "bilinear",
+    aten.upsample_bicubic2d.vec: "bicubic",
+}
+
+
+class Emitted(nn.Module):
+    """Takes one tensor for each blob `in0..`, and returns one for each of `out0..`."""
+
+    def __init__(self, program: Program, stand_ins: StandIns | None = None) -> None:
+        super().__init__()
+        self._program, self._stand_ins = program, stand_ins or {}
+        self._nodes = program.live_nodes()
+        for node in self._nodes:
+            if (value := constant_of(node)) is not None:
+                self.register_buffer(node.name, value.contiguous().detach())
+            elif node.target is recurrent:
+                _, _, weights, *options = map_leaves(Node, constant_of, node.args)
+                self.add_module(node.name, recurrent_module(weights, *options))
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        fed = dict(zip(self._program.inputs, inputs, strict=True))
+        sizes = SizeReader(self._program, fed)
+
+        def compute(node: Node, args: Any, kwargs: Any) -> Any:
+            if node in fed:
+                return _as_blob(fed[node], type_of(node))
+            if node.op == "get_attr":
+                return getattr(self, node.name)
+            if node.target is recurrent:
+                return _all_in_use(node, run_recurrent(getattr(self, node.name), *args[:2]))
+            if stand_in := self._stand_ins.get(node.target):
+                return stand_in(*args, **kwargs)
+            return _call(node, args, kwargs, sizes)
+
+        results: dict[Node, Any] = dict.fromkeys(self._program.outputs)
+        for node, value in run_nodes(self._nodes, compute):
+            sizes.note(node, value)
+            if node in results:
+                results[node] = value
+        outputs = tuple(results[node] for node in self._program.outputs)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+
+def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The tensors as ncnn is to be fed them. pnnx takes each blob's dtype from the trace."""
+    pairs = zip(tensors, program.inputs, strict=True)
+    return tuple(torch.atleast_1d(x.to(type_of(node).dtype)) for x, node in pairs)
+
+
+def trace_program(program: Program, example: Sequence[Tensor]) -> Any:
+    with torch.no_grad(), quiet_torchscript():
+        return stock_trace(Emitted(program), blob_inputs(program, example), check_trace=False)
+
+
+@contextmanager
+def quiet_torchscript() -> Iterator[None]:
+    """TorchScript is deprecated, and the only thing that pnnx reads."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is (deprecated|not supported)")
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+        yield
+
+
+def _all_in_use(node: Node, results: list[Tensor]) -> list[Tensor]:
+    """pnnx drops a module's unused results, and takes the later ones for them."""
+    used: list[Any] = [user.args[1] for user in node.users]
+    for unused in set(range(max(used))).difference(used):
+        results[max(used)] = results[max(used)] + results[unused][:, :1, :1].sign() * 0.0
+    return results
+
+
+def _as_blob(tensor: Tensor, wanted: TensorType) -> Tensor:
+    # Lets the trace take the user's own integer or bool tensor. pnnx drops the product.
+    return tensor * 1.0 if wanted.dtype == torch.float32 else tensor
+
+
+def _has_dynamic_mask(attention: Node) -> bool:
+    masks = [mask for mask in attention.args[3:4] if isinstance(mask, Node)]
+    return any(sum(not is_fixed(size) for size in type_of(mask).shape) > 1 for mask in masks)
+
+
+def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
+    """Sizes stay dynamic in a trace only through tensor methods, not through `torch.ops`."""
+    op: Any = node.target
+    if op is aten.reshape.default:
+        x, shape = args
+        if sum(not is_fixed(size) for size in shape) == 1:
+            return x.reshape([size if is_fixed(size) else -1 for size in shape])
+        x, shape = sizes.read(node, x, shape)
+        return x.reshape(shape)
+    if op is aten.slice.Tensor and not is_fixed(*args[2:]):
+        x, bounds = sizes.read(node, args[0], args[2:])
+        # pnnx hangs if it merges this with a slice beside it. It drops the clones only later.
+        return x.clone()[(slice(None),) * args[1] + (slice(*bounds),)].clone()
+    if op in _RESIZE_MODES:
+        x, size, *aligned, scales = args
+        x, size = sizes.read(node, x, size or [])
+        return F.interpolate(x, size or None, scales, _RESIZE_MODES[op], *aligned)
+    if op is aten.scaled_dot_product_attention.default and _has_dynamic_mask(node):
+        # pnnx would fuse it into MultiHeadAttention, and then fail to reshape the mask.
+        return op(args[0].clone(), *args[1:], **kwargs)
+    if op is relabel:
+        return args[0].to(args[1])
+    if op is aten.expand.default and not is_fixed(*args[1]):
+        x, shape = sizes.read(node, *args)
+        return x.expand(shape)
+    if op is mark_batch_axis:
+        return marked(args[0])
+    return op(*args, **kwargs)

@@ -1,0 +1,115 @@
+"""Scratch space, and the one step that touches the user's folders: all files or none."""
+
+import errno
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from patcher.errors import ExportError, UsageError
+
+_NEARLY_FULL = 1 << 20
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_PLAIN_WORDS = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk quota is used up",
+    errno.EROFS: "the folder is read-only",
+    errno.EACCES: "the folder is read-only for this user",
+    errno.EPERM: "the folder is read-only for this user",
+}
+
+
+@contextmanager
+def scratch_folder(bytes_needed: int) -> Iterator[Path]:
+    """A temporary folder that is removed however the block ends."""
+    with (
+        _endings_as_exceptions(),
+        _plain_errors("a temporary folder; TMPDIR chooses its place"),
+        tempfile.TemporaryDirectory(prefix="pnnx-patcher-") as folder,
+    ):
+        _require_space(Path(folder), bytes_needed)
+        try:
+            yield Path(folder)
+        except (ExportError, RuntimeError):  # pnnx does not notice that a write failed
+            _require_space(Path(folder), 0)
+            raise
+
+
+def require_writable(paths: Iterable[Path]) -> None:
+    """Fails now rather than after the work. Leaves nothing behind."""
+    for path in paths:
+        with _plain_errors(path):
+            if path.is_dir():
+                raise UsageError(f"cannot write {path}: it is a folder")
+            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            if not folder.is_dir():
+                raise UsageError(f"cannot write {path}: {folder} is not a folder")
+            tempfile.TemporaryFile(dir=folder).close()
+
+
+def publish(sources: Mapping[Path, Path]) -> None:
+    """Moves each source to its destination, the key. A failure leaves the earlier files."""
+    with ExitStack() as cleanup, ExitStack() as rollback:
+        staged = {}
+        for destination, source in sources.items():
+            with _plain_errors(destination):
+                for folder in reversed(destination.absolute().parents):
+                    if not folder.exists():
+                        folder.mkdir()
+                        rollback.callback(_remove_if_empty, folder)
+                staging = Path(tempfile.mkdtemp(prefix=".pnnx-patcher-", dir=destination.parent))
+                for stack in (cleanup, rollback):
+                    stack.callback(shutil.rmtree, staging, ignore_errors=True)
+                shutil.move(source, staging / "new", shutil.copyfile)
+                staged[destination] = staging
+        for destination, staging in staged.items():
+            with _plain_errors(destination):
+                rollback.callback(_put_back, staging, destination)
+                with suppress(FileNotFoundError):
+                    destination.replace(staging / "old")
+                (staging / "new").replace(destination)
+        rollback.pop_all()
+
+
+def _put_back(staging: Path, destination: Path) -> None:
+    if os.path.lexists(staging / "old"):
+        (staging / "old").replace(destination)
+    elif not (staging / "new").exists():
+        destination.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _require_space(folder: Path, bytes_needed: int) -> None:
+    if shutil.disk_usage(folder).free < bytes_needed + _NEARLY_FULL:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@contextmanager
+def _plain_errors(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = _PLAIN_WORDS.get(error.errno or 0, error.strerror or str(error))
+        raise UsageError(f"{cause}: cannot write {place}") from error
+
+
+@contextmanager
+def _endings_as_exceptions() -> Iterator[None]:
+    """By default these signals end Python without running any `finally` block."""
+
+    def end(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as undo:
+        for number in _ENDINGS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, end))
+        yield

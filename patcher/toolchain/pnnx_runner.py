@@ -1,0 +1,86 @@
+"""Drives stock pnnx in a scratch folder, and reads what it wrote."""
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
+from pathlib import Path
+
+import ncnn
+import pnnx
+from torch import Tensor
+
+from patcher.errors import ExportError
+from patcher.report.findings import Finding
+from patcher.sources.inputshape import short_name
+from patcher.toolchain.param import read_layers
+from patcher.toolchain.process import run_tool
+
+TRACE = "model.pt"
+NCNN_FILES = {"ncnnparam": ".ncnn.param", "ncnnbin": ".ncnn.bin", "ncnnpy": "_ncnn.py"}
+SIDE_FILES = {
+    "pnnxparam": ".pnnx.param",
+    "pnnxbin": ".pnnx.bin",
+    "pnnxpy": "_pnnx.py",
+    "pnnxonnx": ".pnnx.onnx",
+}
+SCRATCH_NAMES = {key: f"model{suffix}" for key, suffix in (NCNN_FILES | SIDE_FILES).items()}
+
+_NO_BATCH_AXIS = 233
+
+
+def input_shape(blobs: Sequence[Tensor]) -> str:
+    return ",".join(f"{list(x.shape)}{short_name(str(x.dtype))}" for x in blobs).replace(" ", "")
+
+
+def run_pnnx(
+    folder: Path,
+    examples: Sequence[Sequence[Tensor]],
+    fp16: bool,
+    side_files: Collection[str],
+    timeout: float,
+) -> None:
+    """Converts the trace in `folder`."""
+    command = [pnnx.EXEC_PATH, TRACE, f"fp16={fp16:d}"]
+    keys = ("inputshape", "inputshape2")
+    command += [f"{key}={input_shape(blobs)}" for key, blobs in zip(keys, examples, strict=False)]
+    command += [f"{key}={os.devnull}" for key in SIDE_FILES if key not in side_files]
+    log = run_tool("pnnx", command, folder, timeout)
+
+    if not all((folder / SCRATCH_NAMES[key]).exists() for key in NCNN_FILES):
+        raise ExportError([Finding("pnnx-crashed", "pnnx wrote no ncnn files", log=log)])
+    if foreign := foreign_layers(folder / SCRATCH_NAMES["ncnnparam"]):
+        message = f"pnnx left layers that ncnn does not have: {', '.join(foreign)}"
+        why = "pnnx-patcher expected pnnx to convert these; please report the model"
+        raise ExportError([Finding("pnnx-incomplete", message, why=why, log=log)])
+
+
+def foreign_layers(param: Path) -> list[str]:
+    kinds = {layer.kind for layer in read_layers(param)}
+    return sorted(kind for kind in kinds if ncnn.layer_to_index(kind) < 0)
+
+
+def batch_axes(folder: Path) -> dict[str, int | None]:
+    return batch_axes_in((folder / SCRATCH_NAMES["ncnnpy"]).read_text())
+
+
+def batch_axes_in(script: str) -> dict[str, int | None]:
+    """By blob. pnnx records its choice nowhere but in the script."""
+    found = re.findall(r"\b((?:in|out)\d+)\.numpy\((?:\), )?batch_index=(\d+)", script)
+    return {blob: None if int(axis) == _NO_BATCH_AXIS else int(axis) for blob, axis in found}
+
+
+def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:
+    """Makes pnnx's scripts find their files from any working directory."""
+    for key in {"ncnnpy", "pnnxpy"} & set(destinations):
+        path = folder / SCRATCH_NAMES[key]
+        script = path.read_text()
+        for other, quote in product({"ncnnparam", "ncnnbin", "pnnxbin"} & set(destinations), "'\""):
+            name = relative(destinations[other], destinations[key])
+            found = f"str(Path(__file__).parent / {name!r})"
+            script = script.replace(f"({quote}{SCRATCH_NAMES[other]}{quote}", f"({found}")
+        path.write_text(f"from pathlib import Path\n{script}", encoding="utf-8")
+
+
+def relative(path: Path, neighbour: Path) -> str:
+    return Path(os.path.relpath(path, neighbour.parent)).as_posix()

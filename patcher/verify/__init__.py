@@ -1,0 +1,1 @@
+"""The proof: fresh inputs, the unpatched model as the reference, and comparison."""

@@ -1,0 +1,127 @@
+"""Draws other inputs from the domain that an example suggests."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from patcher.graph.ir import Program, type_of
+from patcher.graph.views import KEEP_ORDER
+
+aten = torch.ops.aten
+
+_TOO_FEW_TO_TELL = 4  # values, below which a pattern such as sortedness may be chance
+_PASS_IDS_ON = KEEP_ORDER | {aten.to, aten.slice, aten.select, aten.expand, aten.transpose}
+
+
+class Daring(IntEnum):
+    """A model that rejects one kind of draw gets the next."""
+
+    WIDE = 0  # whole vocabularies, other signs, a little beyond a narrow example
+    WITHIN = 1  # the example's own values, or between them
+    NEARBY = 2  # the example itself, with its floats moved by a few percent
+
+
+def vocabulary_sizes(program: Program) -> list[int | None]:
+    """For each input, the rows of the smallest embedding that it indexes."""
+
+    def rows(node: Node) -> list[int]:
+        found = []
+        for user in node.users:
+            if user.target is aten.embedding.default and user.args[1] is node:
+                found.append(type_of(user.all_input_nodes[0]).shape[0])
+            elif getattr(user.target, "overloadpacket", None) in _PASS_IDS_ON:
+                found += rows(user)
+        return [count for count in found if isinstance(count, int)]
+
+    return [min(rows(node), default=None) for node in program.inputs]
+
+
+def draw(
+    example: Tensor,
+    shape: Sequence[int],
+    vocabulary: int | None,
+    daring: Daring,
+    rng: np.random.Generator,
+) -> Tensor:
+    values = np.atleast_1d(example.numpy())
+    size = tuple(shape) or (1,)
+    is_float = example.is_floating_point()
+    drawn: np.ndarray
+    if daring is Daring.NEARBY:
+        drawn = np.resize(values, size) * (rng.uniform(0.95, 1, size) if is_float else 1)
+    elif vocabulary and daring is Daring.WIDE:
+        drawn = rng.integers(vocabulary, size=size)
+    elif _is_mask(values) and not (is_float and np.ptp(values) == 0 and rng.random() < 0.7):
+        drawn = _mask(values, size, rng)
+    elif not is_float or (values.size > _TOO_FEW_TO_TELL and _is_whole(values)):
+        drawn = _integers(values, size, daring, rng)
+    else:
+        drawn = _floats(values, size, daring, rng)
+    if values.shape[-1] > _TOO_FEW_TO_TELL and _is_rising(values) and not _is_mask(values):
+        drawn = np.sort(drawn)
+    return torch.from_numpy(drawn.astype(values.dtype)).reshape(tuple(shape))
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool(np.isfinite(values).all() and np.ptp(values) and (values % 1 == 0).all())
+
+
+def _is_rising(values: np.ndarray) -> bool:
+    return bool((values[..., 1:] >= values[..., :-1]).all())
+
+
+def _is_mask(values: np.ndarray) -> bool:
+    """0 and 1, or the 0 and minus infinity (or thereabouts) of an additive mask."""
+    others = values[values != 0]
+    return others.size == 0 or bool(
+        (others == others[0]).all() and (others[0] == 1 or others[0] < -1e3)
+    )
+
+
+def _mask(values: np.ndarray, size: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    is_set = values != 0
+    on = values[is_set][0] if is_set.any() else 1
+    first = is_set.flat[0]
+    is_padding = (
+        values.shape[-1] > 1 and _is_rising(is_set != first) and (is_set[..., 0] == first).all()
+    )
+    if is_padding and size[-1] > 1:
+        lengths = rng.integers(1, size[-1], (*size[:-1], 1))
+        drawn = (np.arange(size[-1]) < lengths) == first
+    else:
+        drawn = rng.random(size) < np.clip(is_set.mean(), 0.25, 0.75)
+    return np.where(drawn, on, 0)
+
+
+def _integers(
+    values: np.ndarray, size: tuple[int, ...], daring: Daring, rng: np.random.Generator
+) -> np.ndarray:
+    low, high = int(values.min()), int(values.max())
+    if daring is Daring.WIDE and values.size <= _TOO_FEW_TO_TELL:
+        low, high = min(low, 1), max(high, -1)
+    are_distinct = np.unique(values).size == values.size and high - low + 1 >= np.prod(size)
+    return low + rng.choice(min(high - low + 1, 1 << 62), size, replace=not are_distinct)
+
+
+def _floats(
+    values: np.ndarray, size: tuple[int, ...], daring: Daring, rng: np.random.Generator
+) -> np.ndarray:
+    finite = np.sort(values[np.isfinite(values)].astype(np.float64))
+    if finite.size == 0:
+        return rng.choice(values.ravel(), size)
+    share, place = np.modf(rng.uniform(0, finite.size - 1, size))
+    low, high = (finite.take(place.astype(np.intp) + step, mode="clip") for step in (0, 1))
+    drawn = low + (high - low) * share
+    if daring is Daring.WIDE:
+        if finite[0] == finite[-1] or finite.size <= _TOO_FEW_TO_TELL:
+            drawn = (drawn if finite.any() else 1) * rng.uniform(0.1, 1, size)
+        if finite[0] < 0 < finite[-1]:
+            drawn *= rng.choice([-1, 1], size)
+    if finite.size < values.size:
+        resampled = rng.choice(values.ravel(), size)
+        drawn = np.where(np.isfinite(resampled), drawn, resampled)
+    return drawn

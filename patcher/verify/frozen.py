@@ -1,0 +1,111 @@
+"""Judges the Python branches and numbers that depended on input values, and that capture froze."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from patcher.capture.capture import Captured
+from patcher.capture.model_recorder import Frozen
+from patcher.capture.reference import run_reference
+from patcher.capture.state import rolled_back
+from patcher.graph.evaluate import values_of
+from patcher.report.findings import Finding, merge_repeats
+from patcher.sources.subject import Subject, shapes_of
+from patcher.verify.in_torch import reproduces
+from patcher.verify.trials import FreshTrials, Trial, as_arrays
+
+_EXTRA_DRAWS = 8
+# Both sides run the same PyTorch kernels here, so a harmless branch differs by rounding at most.
+_TOLERANCE = 1e-5
+
+
+def frozen_findings(
+    subject: Subject, captured: Captured, trials: Sequence[Trial], fresh: FreshTrials
+) -> list[Finding]:
+    live = set(captured.program.live_nodes())
+    # An operator whose sized-by-values result reaches an output is reported as unsupported.
+    frozen = [item for item in captured.frozen if not (item.is_shape and item.node in live)]
+    if not frozen:
+        return []
+    probes = [trial.inputs for trial in trials] + list(_probes(trials[0].inputs, fresh))
+    harmful: dict[int, object] = {}
+    for inputs in probes:
+        changed = _changed(captured, frozen, inputs)
+        if changed.keys() - harmful.keys() and _matters(subject, captured, inputs):
+            harmful = changed | harmful
+    return merge_repeats(
+        _harmful(item, harmful[place]) if place in harmful else _harmless(item, len(probes))
+        for place, item in enumerate(frozen)
+    )
+
+
+def _probes(example: list[Tensor], fresh: FreshTrials) -> Iterator[list[Tensor]]:
+    """Random draws seldom flip `x.mean() > 0` or `mask.all()`, so these lean on each input."""
+    for _ in range(_EXTRA_DRAWS):
+        yield fresh.draw_inputs(shapes_of(example))
+    for index, x in enumerate(example):
+        if x.is_floating_point():
+            reach = 2 * x.nan_to_num(0, 0, 0).abs().max().clamp(min=0.5)
+            variants = [-x, x.abs(), -x.abs(), x * 10, x / 10, x + reach, x - reach]
+        else:
+            variants = [torch.full_like(x, bound.item()) for bound in (x.min(), x.max())]
+        for variant in variants:
+            yield [*example[:index], variant, *example[index + 1 :]]
+
+
+def _changed(captured: Captured, frozen: list[Frozen], inputs: list[Tensor]) -> dict[int, object]:
+    """By place in `frozen`, the values that these inputs would have given instead."""
+    readings = {}
+    wanted = {item.node for item in frozen}
+    # The run stops where a frozen size no longer fits, or the inputs leave the model's domain.
+    with suppress(Exception):
+        for node, value in values_of(captured.program, inputs, wanted):
+            readings[node] = value
+    now = {
+        i: item.read(readings[item.node]) for i, item in enumerate(frozen) if item.node in readings
+    }
+    return {i: value for i, value in now.items() if repr(value) != repr(frozen[i].value)}
+
+
+def _matters(subject: Subject, captured: Captured, inputs: list[Tensor]) -> bool:
+    try:
+        with rolled_back(subject.root):
+            expected = as_arrays(run_reference(subject, inputs))
+    except Exception:  # the branch was a check of the inputs
+        return False
+    return not reproduces(captured.program, inputs, expected, _TOLERANCE)
+
+
+def _what(item: Frozen) -> str:
+    if item.is_shape:
+        return "a size"
+    return "a branch" if isinstance(item.value, bool) else "a Python value"
+
+
+def _short(value: object) -> str:
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _harmful(item: Frozen, other: object) -> Finding:
+    return Finding(
+        "frozen-value",
+        f"{_what(item)} depends on the input values, and the graph can hold only the example's",
+        origin=item.origin,
+        why=f"it is {_short(item.value)} for the example and {_short(other)} for other inputs, "
+        "which then get a wrong result",
+        next="keep the value a tensor, with torch.where for a branch, or add a module patch",
+    )
+
+
+def _harmless(item: Frozen, probes: int) -> Finding:
+    return Finding(
+        "frozen-value",
+        f"{_what(item)} depends on the input values, and was frozen",
+        "warning",
+        item.origin,
+        why=f"it is fixed at {_short(item.value)}, which changed no result "
+        f"on {probes} sets of inputs",
+    )
