@@ -1,0 +1,1 @@
+"""Rewrites an ONNX file's scans and Einsums into the plain operators that NPU compilers take."""

@@ -1,0 +1,1 @@
+"""What will go wrong on a device: by running it where that can be done, and else by its limits."""

@@ -1,0 +1,164 @@
+"""Checks each tensor against an OpenCL device's largest image, by each runtime's own layout."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from patcher.graph.ir import Program, TensorType, constant_of, origin_of, type_of
+from patcher.profiles import Target
+from patcher.report.findings import Finding
+from patcher.report.summary import Report, TargetResult
+from patcher.shapes.probe import Axis, Probe, Types, types_of, with_sizes
+from patcher.sources.subject import Subject
+
+aten = torch.ops.aten
+
+Shape = Sequence[int]
+Image = tuple[int, int]  # width and height
+
+_KERNEL_USERS = {aten.conv1d, aten.conv2d, aten.convolution, aten._convolution, aten.linear}
+_NEAREST_VALID = 64
+
+
+def _quarter(channels: int) -> int:
+    return -(-channels // 4)
+
+
+def _paddle_tensor(shape: Shape) -> Image:
+    if len(shape) > 4:  # its operator runs on the CPU
+        return 0, 0
+    n, c, h, w = (1, 1, 1, 1, *shape)[-4:]
+    return (_quarter(w), h) if len(shape) <= 2 else (w * _quarter(c), n * h)
+
+
+def _mnn_tensor(shape: Shape) -> Image:
+    n, c, h = (1, *shape, 1, 1)[:3] if len(shape) < 2 else (*shape, 1)[:3]
+    return math.prod(shape[3:]) * _quarter(c), n * h
+
+
+@dataclass(frozen=True)
+class Runtime:
+    tensor: Callable[[Shape], Image]
+    kernel: Callable[[int, int, int, int], Image]
+    severity: Literal["error", "warning"]
+    consequence: str
+    remedy: str
+    full_precision: str
+
+
+RUNTIMES = {
+    "paddle-lite": Runtime(
+        _paddle_tensor,
+        lambda outputs, inputs, kh, kw: (kw * _quarter(outputs), inputs * kh),
+        "error",
+        "Paddle-Lite stops with a fatal error",
+        "move the operator to buffers with OPENCL_MEMORY_CONFIG_FILE at conversion",
+        "call set_opencl_precision(CL_PRECISION_FP32)",
+    ),
+    "mnn": Runtime(
+        _mnn_tensor,
+        lambda outputs, inputs, kh, kw: (inputs, kh * kw * _quarter(outputs)),
+        "warning",
+        "in image mode, MNN runs the operator on the CPU instead",
+        "use buffer mode (MNN_GPU_MEMORY_BUFFER)",
+        "set the precision to High, since Normal also stores fp16",
+    ),
+}
+
+
+def check_images(subject: Subject, target: Target, report: Report) -> None:
+    """At the larger example. `Probe` gives shapes without running the model."""
+    runtime, probe = RUNTIMES[target.kind], Probe(subject)
+    limit = target.limits["image_width"], target.limits["image_height"]
+    types = types_of(max(subject.examples, key=lambda inputs: sum(x.numel() for x in inputs)))
+
+    def oversized(types: Types) -> list[tuple[Node, Shape, Image, bool]] | None:
+        program = probe.run(types)
+        if not isinstance(program, Program):
+            return None
+        return [
+            row for row in _images(program, runtime) if row[2][0] > limit[0] or row[2][1] > limit[1]
+        ]
+
+    if (found := oversized(types)) is None:
+        report.targets.append(
+            TargetResult(target.name, "not checked", "the shapes cannot be found")
+        )
+        report.findings.append(Finding("not-run", f"{target.name} was not checked", "warning"))
+        return
+    fitting = (
+        [*_largest_that_fit(subject, types, oversized)] if any(not w for *_, w in found) else []
+    )
+    for node, shape, image, is_weight in {tuple(row[1]): row for row in reversed(found)}.values():
+        side = int(image[0] <= limit[0])
+        what = f"{'a weight' if is_weight else 'a tensor'} of {list(shape)}"
+        message = (
+            f"{what} needs an image of {image[0]} x {image[1]}: "
+            f"{image[side]} {('wide', 'high')[side]} against a limit of {limit[side]}"
+        )
+        why = f"{runtime.consequence} (by its formula, not run on a device)"
+        advice = "\nor ".join([*([] if is_weight else fitting), runtime.remedy])
+        report.findings.append(
+            Finding("image-size", message, runtime.severity, origin_of(node), why, advice)
+        )
+    verdict = f"{len(found)} tensors do not fit" if found else "every tensor fits"
+    summary = f"{verdict} {limit[0]} x {limit[1]}; without working fp16, {runtime.full_precision}"
+    report.targets.append(TargetResult(target.name, "by formula, not run on a device", summary))
+
+
+def _images(program: Program, runtime: Runtime) -> Iterator[tuple[Node, Shape, Image, bool]]:
+    """Each tensor's node, shape and image, and whether it is a weight."""
+    for node in program.live_nodes():
+        if not isinstance(type_of(node), TensorType):
+            continue
+        shape, is_weight = type_of(node).shape, constant_of(node) is not None
+        user = next(iter(node.users), node) if is_weight else node
+        family = getattr(user.target, "overloadpacket", None)
+        if is_weight and family in _KERNEL_USERS and 2 <= len(shape) <= 4:
+            yield user, shape, runtime.kernel(*(*shape, 1, 1)[:4]), True
+        else:
+            yield user, shape, runtime.tensor(shape), is_weight
+
+
+def _largest_that_fit(
+    subject: Subject, types: Types, oversized: Callable[[Types], list | None]
+) -> Iterator[str]:
+    """For each axis that can shrink until every activation fits, how large it may be."""
+    axes = [(i, d) for i, each in enumerate(types) for d, n in enumerate(each.shape) if n > 4]
+    for index, dim in reversed(axes):
+        size = types[index].shape[dim]
+        equal = [(i, d) for i, d in axes if types[i].shape[d] == size]
+        for group in dict.fromkeys((((index, dim),), tuple(equal))):
+            if largest := _largest(types, group, size, oversized):
+                names = " and ".join(f"axis {d} of {subject.names[i]}" for i, d in group)
+                shape = list(with_sizes(types, dict.fromkeys(group, largest))[index].shape)
+                if (index, dim) == group[-1]:
+                    yield f"the largest size that fits along {names} is {largest}, as in {shape}"
+                break
+
+
+def _largest(
+    types: Types, group: Sequence[Axis], size: int, oversized: Callable[[Types], list | None]
+) -> int | None:
+    def valid_below(start: int) -> tuple[int, bool] | None:
+        """The nearest size that the model takes, and whether it fits."""
+        for n in dict.fromkeys(
+            start // stride * stride for stride in (1, 2, 8, 32, _NEAREST_VALID)
+        ):
+            found = oversized(with_sizes(types, dict.fromkeys(group, n))) if n else None
+            if found is not None:
+                return n, all(is_weight for *_, is_weight in found)
+        return None
+
+    if valid_below(size // 2) is None and valid_below(size - 1) is None:
+        return None
+    too_large = bisect_left(
+        range(size), True, key=lambda n: (valid_below(n) or (0, True))[1] is False
+    )
+    best = valid_below(too_large - 1)
+    return best[0] if best and best[1] else None
