@@ -1,0 +1,3 @@
+from patcher.cli.main import main
+
+main()

@@ -1,0 +1,75 @@
+"""Takes a command through one model, or through all of a project's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from patcher.cli.output import Output
+from patcher.errors import ExportError, UsageError
+from patcher.project.cache import CachedCheck
+from patcher.project.dependencies import isolated, recorded_reads
+from patcher.project.job import Job, configured_jobs, make_job
+from patcher.report.html import page
+from patcher.report.summary import Report
+from patcher.toolchain.files import publish, require_writable, scratch_folder
+
+Work = Callable[[Job], Report]
+
+
+def set_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """An option that was left out must not hide the value in pyproject.toml."""
+    return {k: v for k, v in parameters.items() if v is not None and v is not False and v != []}
+
+
+def run_jobs(given: Mapping[str, Any], output: Output, work: Work) -> None:
+    words, model = given.get("settings", []), given.get("model")
+    if model is None:
+        for name, make in configured_jobs(given).items():
+            with output.for_model(name):
+                _run(make(), output, work)
+    elif model.partition("=")[0].startswith("input") and "=" in model:
+        raise UsageError(f"give the MODEL before {model}")
+    else:
+        _run(make_job(words, given), output, work)
+
+
+def _run(job: Job, output: Output, work: Work) -> None:
+    job = replace(job, options=replace(job.options, on_step=output.step))
+    with isolated(job.root):
+        if job.html:
+            if job.html.suffix.lower() not in (".html", ".htm"):
+                raise UsageError(f"the report must be an .html file, not {job.html}")
+            require_writable([job.html])
+        report = reported(work, job)
+        if job.html:
+            with scratch_folder(0) as folder:
+                (folder / "page").write_text(
+                    page(job.name or job.model, report), "utf-8", "replace"
+                )
+                publish({job.html: folder / "page"})
+            report.files.append(job.html)
+    output.add_report(report)
+
+
+def reported(work: Work, job: Job) -> Report:
+    try:
+        return work(job)
+    except ExportError as error:
+        return replace(error.report or Report(), findings=error.findings)
+
+
+def cached_check(job: Job) -> Report:
+    """With nothing changed, torch is not even imported."""
+    cache = CachedCheck(job)
+    runs_on_a_device = any(target.kind in ("vulkan", "mnn") for target in job.options.targets)
+    if not runs_on_a_device and (report := cache.read()):
+        return report
+    job.options.on_step("Loading the model")
+    from patcher.cli.work import check_job
+
+    with recorded_reads() as paths:
+        report = reported(check_job, job)
+    # A mismatch names saved files, and a crash may not come again.
+    if not runs_on_a_device and not any(f.log or f.stage for f in report.findings):
+        cache.write(report, paths)
+    return report

@@ -1,0 +1,176 @@
+"""The commands. torch is imported only once a command needs it."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from patcher.cli import parameters as p
+from patcher.cli.jobs import cached_check, run_jobs, set_options
+from patcher.cli.output import Output
+from patcher.project.dependencies import isolated
+from patcher.project.job import Job, make_job
+from patcher.report.summary import Report
+
+app = typer.Typer(
+    help="Convert PyTorch models to ncnn through pnnx, and prove that the result matches.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_REPEATS_IN_VERIFY = 3
+
+
+def _work(job: Job) -> ModuleType:
+    job.options.on_step("Loading the model")
+    from patcher.cli import work
+
+    return work
+
+
+@app.command()
+def convert(
+    model: p.ModelOrProject = None,
+    settings: p.Settings = None,
+    output: p.Folder = None,
+    onnx: Annotated[bool, Option("--onnx", help="Also write the patched model as ONNX.")] = False,
+    target: p.Targets = None,
+    limit: p.Limits = None,
+    report: p.Html = None,
+    tolerance: p.Tolerance = None,
+    repeat: p.Repeat = None,
+    timeout: p.Timeout = None,
+    disable: p.Disable = None,
+    max_elements: p.MaxElements = None,
+    max_rank: p.MaxRank = None,
+    trust_remote_code: p.Trust = False,
+    github: p.GitHub = False,
+    as_json: p.AsJson = False,
+) -> None:
+    """Convert a model, prove the result in ncnn, and write the files."""
+    given = set_options(locals())
+    with Output(as_json, github) as shown:
+        run_jobs(given, shown, lambda job: _work(job).convert_job(job))
+
+
+@app.command()
+def check(
+    model: p.ModelOrProject = None,
+    settings: p.Settings = None,
+    target: p.Targets = None,
+    limit: p.Limits = None,
+    report: p.Html = None,
+    tolerance: p.Tolerance = None,
+    disable: p.Disable = None,
+    no_cache: Annotated[bool, Option("--no-cache", help="Check even if nothing changed.")] = False,
+    max_elements: p.MaxElements = None,
+    max_rank: p.MaxRank = None,
+    trust_remote_code: p.Trust = False,
+    github: p.GitHub = False,
+    as_json: p.AsJson = False,
+) -> None:
+    """Find wrong shapes, operators with no conversion and frozen values, without running pnnx."""
+    given = set_options(locals())
+    with Output(as_json, github) as shown:
+        run_jobs(
+            given, shown, (lambda job: _work(job).check_job(job)) if no_cache else cached_check
+        )
+
+
+@app.command()
+def shapes(
+    model: p.Model,
+    settings: p.Settings = None,
+    max_elements: p.MaxElements = None,
+    max_rank: p.MaxRank = None,
+    trust_remote_code: p.Trust = False,
+    as_json: p.AsJson = False,
+) -> None:
+    """Fill in each ? of inputshape, and say what the model allows along each axis."""
+    given = set_options(locals())
+    with Output(as_json) as shown, isolated(None):
+        job = make_job(settings or [], given)
+        shown.add_result(*_work(job).shapes_job(job))
+
+
+@app.command()
+def verify(
+    model: p.Model,
+    ncnn: Annotated[Path, Option(metavar="FILE.param", help="With its .bin beside it.")],
+    settings: p.Settings = None,
+    target: p.Targets = None,
+    limit: p.Limits = None,
+    report: p.Html = None,
+    tolerance: p.Tolerance = None,
+    repeat: p.Repeat = _REPEATS_IN_VERIFY,
+    timeout: p.Timeout = None,
+    max_elements: p.MaxElements = None,
+    max_rank: p.MaxRank = None,
+    trust_remote_code: p.Trust = False,
+    github: p.GitHub = False,
+    as_json: p.AsJson = False,
+) -> None:
+    """Judge ncnn files made by any route, and find the first layer that diverges."""
+    given = set_options(locals())
+    with Output(as_json, github) as shown:
+        run_jobs(given, shown, lambda job: _work(job).verify_job(job, ncnn))
+
+
+@app.command()
+def onnx(
+    model: Annotated[str, Argument(metavar="IN.onnx")],
+    out: Annotated[Path, Argument(metavar="OUT.onnx")],
+    settings: p.Settings = None,
+    scan_method: Annotated[
+        str, Option(metavar="NAME", help="chunked, pairwise or log.")
+    ] = "chunked",
+    chunk_size: Annotated[int | None, Option(metavar="T", help="Steps in a chunk.")] = None,
+    stub_scan: Annotated[
+        bool, Option("--stub-scan", help="Make the scans identities, for timing only.")
+    ] = False,
+    target: p.Targets = None,
+    limit: p.Limits = None,
+    tolerance: p.Tolerance = None,
+    max_elements: p.MaxElements = None,
+    max_rank: p.MaxRank = None,
+    as_json: p.AsJson = False,
+) -> None:
+    """Rewrite an ONNX file's scans and Einsums as plain operators, and verify the result."""
+    given = set_options(locals())
+
+    def rewrite(job: Job) -> Report:
+        return _work(job).onnx_job(job, out, scan_method, chunk_size, stub_scan)
+
+    with Output(as_json) as shown:
+        run_jobs(given, shown, rewrite)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[Path, Argument(metavar="SCRIPT.py")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...")] = None,
+    as_json: p.AsJson = False,
+) -> None:
+    """Run an unchanged export script, with torch.jit.trace and pnnx.export replaced."""
+    with Output(as_json) as shown:
+        from patcher.cli.run import run_script
+
+        run_script(script, arguments or [], shown)
+
+
+@app.command()
+def patches(as_json: p.AsJson = False) -> None:
+    """List every rule and module patch, with its reason."""
+    with Output(as_json) as shown:
+        from patcher.cli.patches import list_patches
+
+        list_patches(shown)
+
+
+def main() -> None:
+    app(prog_name="pnnx-patcher")
