@@ -1,0 +1,76 @@
+"""Timing and memory, shared by the benchmarks. Rivals take turns, so that noise hits them alike."""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ncnn
+import numpy as np
+import psutil
+
+SCOREBOARD = Path(__file__).parents[1] / "scoreboard"
+sys.path[:0] = [str(SCOREBOARD), str(SCOREBOARD / "suites")]
+warnings.simplefilter("ignore")
+
+
+def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds + 1):
+        for name, run in rivals.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def in_child(script: str, *arguments: object) -> dict[str, Any]:
+    """What the script prints last as JSON, with the peak MiB of its whole process tree."""
+    command = [sys.executable, script, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        root, peak = psutil.Process(child.pid), 0
+        while child.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in (root, *root.children(True))))
+            time.sleep(0.05)
+        assert child.stdout
+        if child.returncode:
+            raise RuntimeError(f"{command} exited with {child.returncode}")
+        return {**json.loads(child.stdout.read().splitlines()[-1]), "MiB": peak >> 20}
+
+
+def ncnn_runner(stem: Path, inputs: Sequence[Any]) -> Callable[[], object]:
+    """Runs files of any route on one thread, as the script beside them feeds them."""
+    net, script = ncnn.Net(), Path(f"{stem}_ncnn.py").read_text()
+    net.opt.num_threads = 1
+    net.load_param(f"{stem}.ncnn.param")
+    net.load_model(f"{stem}.ncnn.bin")
+    mats = {}
+    for blob, x in ((f"in{index}", x) for index, x in enumerate(inputs)):
+        is_ids = re.search(rf"{blob} = .*dtype=torch\.(long|int)", script)
+        array = np.ascontiguousarray(x, np.int32 if is_ids else np.float32)
+        (axis,) = re.findall(rf"\b{blob}\.numpy\(\), batch_index=(\d+)", script) or [233]
+        mats[blob] = ncnn.Mat(array, batch_index=int(axis)).clone()
+
+    def run() -> None:
+        with net.create_extractor() as extractor:
+            for blob, mat in mats.items():
+                extractor.input(blob, mat)
+            for blob in net.output_names():
+                assert extractor.extract(blob)[0] == 0
+
+    return run
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print()

@@ -1,0 +1,21 @@
+# Sourced by the other scripts. `use_environment FOLDER PIP_ARGUMENTS...` makes the virtual
+# environment if it is missing, installs into it unless that is done, and puts it on PATH.
+
+use_environment() {
+    local folder=$1 && shift
+    [[ -x $folder/bin/python ]] || "${PYTHON:-python3}" -m venv "$folder"
+    PATH="$(cd "$folder" && pwd)/bin:$PATH"
+    local stamp
+    stamp=$folder/installed-$({ echo "$PWD $*"; cat pyproject.toml scripts/*/requirements.txt; } | cksum | tr ' ' -)
+    if [[ ! -e $stamp ]]; then
+        echo "Installing into $folder: $*" >&2
+        python -m pip install --quiet --disable-pip-version-check "$@"
+        touch "$stamp"
+    fi
+}
+
+use_full_environment() {
+    use_environment "${VENV:-.venv}" --editable ".[dev,mnn]" --requirement scripts/scoreboard/requirements.txt
+    # Its own requirements are a training and audio stack that the model does not use.
+    use_environment "${VENV:-.venv}" --no-deps f5-tts==1.1.22
+}

@@ -1,0 +1,126 @@
+"""Writes docs/operators.md from the rules, and docs/models.md from the scoreboard's last run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from patcher.lowering.native import NATIVE
+from patcher.lowering.rules import COMPLEX, SPELLING, load_rules
+from patcher.plugins import MODULE_PATCHES, RULES, Patch, load_plugins
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "scripts" / "scoreboard" / "results"
+STAMP = "<!-- Written by scripts/generate_docs.py. -->"
+OUTCOMES = {
+    "ok": "ok",
+    "unloadable": "exits with 0, does not load",
+    "wrong": "exits with 0, wrong",
+    "refused": "fails",
+    "crashed": "crashes or hangs",
+}
+
+OPERATORS_INTRODUCTION = """\
+Any rank, batch size and real dtype is taken, unless a limit says otherwise. An operator that is not
+here goes through PyTorch's own decomposition, and converts if its parts do. Past a limit, the
+export is refused with the reason.
+
+These hold throughout:
+
+- ncnn computes in float32. Integers are exact up to 16,777,216. Narrow ones wrap only at a cast.
+- Division by zero gives NaN, where PyTorch gives infinity.
+- Random numbers, and results whose size depends on values (`nonzero`, `unique`, boolean indexing),
+  cannot reach an output. Neither can matrix factorisations."""
+
+MODELS_INTRODUCTION = """\
+Each model is its library's own code, with the inputs that users pass. The files are judged in stock
+ncnn on inputs that the exporter never saw, and a dynamic case at a third size. The error is a
+share of the output's scale, with fp32 weights. [Figures](figures.md#scoreboard) has the method.
+
+A mixture of experts runs every expert on every token, because ncnn cannot route. A decoder is
+exported without its key-value cache. Grouped-query attention repeats its keys."""
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = (headings, ["---"] * len(headings), *rows)
+    return "\n".join(
+        f"| {' | '.join(str(cell).replace('|', '&#124;') for cell in row)} |" for row in lines
+    )
+
+
+def names(operators: Iterable[object]) -> str:
+    short = (str(op).removeprefix(COMPLEX).removeprefix("aten.").split(".")[0] for op in operators)
+    return ", ".join(f"`{name}`" for name in dict.fromkeys(short))
+
+
+def operators_page() -> str:
+    load_rules()
+    load_plugins()
+    native, families = defaultdict(list), defaultdict(list[Patch])
+    for op in (op for op in NATIVE if op.namespace == "aten"):
+        native[NATIVE[op].limits].append(op)
+    for patch in (patch for patch in RULES.by_name.values() if patch.is_built_in):
+        families[patch.function.__module__.rpartition(".")[2]].append(patch)
+    parts = ["# Operators", STAMP, OPERATORS_INTRODUCTION, "## Passed to pnnx as they are"]
+    parts.append(table(("Operators", "When they have"), [(names(o), k) for k, o in native.items()]))
+    for family, patches in sorted(families.items()):
+        rows = [
+            (names(p.targets), "" if p.why == SPELLING else p.why, p.limits, f"`{p.name}`")
+            for p in patches
+        ]
+        parts += [
+            f"## {family.replace('_', ' ').capitalize()}",
+            table(("Operators", "Why", "Limits", "Rule"), rows),
+        ]
+    ours = [
+        p
+        for r in (RULES, MODULE_PATCHES)
+        for p in r.by_name.values()
+        if p.function.__module__.startswith("model_patches")
+    ]
+    rows = [
+        (
+            ", ".join(
+                dict.fromkeys(f"`{t.partition('(')[0].rpartition(':')[2]}`" for t in p.targets)
+            ),
+            p.why,
+            p.function.__module__.split(".")[1].removesuffix("_patches"),
+            f"`{p.name}`",
+        )
+        for p in sorted(ours, key=lambda patch: patch.function.__module__)
+    ]
+    return (
+        "\n\n".join([*parts, "## Libraries", table(("Replaces", "Why", "Library", "Patch"), rows)])
+        + "\n"
+    )
+
+
+def results(tool: str, suite: str) -> dict[str, Any]:
+    lines = (RESULTS / tool / f"{suite}.jsonl").read_text().splitlines()
+    return {result["name"]: result for result in map(json.loads, lines)}
+
+
+def models_page() -> str:
+    parts = ["# Models", STAMP, MODELS_INTRODUCTION]
+    for suite, heading in (
+        ("pretrained", "Published weights"),
+        ("models", "Architectures, at toy size with random weights"),
+        ("scans", "Scans at real lengths"),
+    ):
+        stock, rows = results("pnnx", suite), []
+        for name, ours in results("patcher", suite).items():
+            outcomes = (OUTCOMES[each["outcome"]] for each in (stock[name], ours))
+            rows.append((name, *outcomes, ours.get("error", ""), ours.get("layers", "")))
+        parts += [
+            f"## {heading}",
+            table(("Case", "Stock pnnx", "pnnx-patcher", "Error", "Layers"), rows),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {"operators.md": operators_page, "models.md": models_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (ROOT / "docs" / name).write_text(page(), encoding="utf-8")
