@@ -34,6 +34,19 @@ def test_hand_written_attention(attend, batch, converts):
     assert "Softmax" not in layers
 
 
+@pytest.mark.parametrize(
+    ("start", "least", "is_masked"), [(0, 0, False), (2, 2, False), (0, 1, True), (-1, 0, True)]
+)
+def test_a_dynamic_mask_is_dropped_only_if_it_hides_nothing(start, least, is_masked, converts):
+    def attend(x):
+        places = torch.arange(x.shape[2]) + start
+        return nn.functional.scaled_dot_product_attention(x, x, x, (places >= least)[None])
+
+    converted = converts(attend, torch.randn(1, 2, 5, 4), inputs2=torch.randn(1, 2, 9, 4))
+    converted.assert_matches(torch.randn(1, 2, 12, 4))
+    assert ("CumulativeSum" in converted.layers) == is_masked
+
+
 def test_multihead_attention_module(converts):
     attention = nn.MultiheadAttention(8, 2).eval().requires_grad_(False)
     layers = converts(lambda x: attention(x, x, x)[0], torch.randn(5, 1, 8)).layers

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed, is_one
-from patcher.lowering.operands import result_shape, with_defaults, with_rank
+from patcher.lowering.operands import is_constant, result_shape, with_defaults, with_rank
 from patcher.lowering.simplify import unexpanded
 from patcher.plugins import rule
 
@@ -48,7 +48,9 @@ def attention(
         mask = _additive(torch.arange(keys) <= torch.arange(queries)[:, None])
     elif mask is not None:
         mask = unexpanded(with_rank(mask, len(shape)))
-        if mask.dtype == torch.bool:
+        if is_constant(mask) and (mask if mask.dtype == torch.bool else mask == 0).all():
+            mask = None  # it hides nothing
+        elif mask.dtype == torch.bool:
             if not all(map(is_one, mask.shape[:-1])):
                 sees_any = mask.any(-1, keepdim=True)
             mask = _additive(mask)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patcher.errors import Unsupported
+from patcher.lowering.bounds import lower_bound
 from patcher.lowering.operands import is_constant, is_float, result_shape, result_type
 from patcher.lowering.rules.creation import as_tensor
 from patcher.lowering.rules.gather import choose
@@ -26,6 +27,8 @@ def _number(x: Any) -> Any:
 
 def below(a: Any, b: Any) -> Tensor:
     """1.0 where a < b. ncnn's sign of NaN is never -1, so NaN and `inf - inf` give 0."""
+    if isinstance(a, Tensor) and isinstance(b, int) and not is_float(a) and lower_bound(a) >= b:
+        return torch.zeros(()).expand(a.shape)
     difference = _number(a) - _number(b)
     if not (is_float(a) or is_float(b)):
         return (-difference).clamp(0, 1)
