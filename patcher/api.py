@@ -79,9 +79,7 @@ def export(
     shapes2 = shapes_from_lists(input_shapes2 if inputs2 is None else None, input_types2)
     inputs = source.inputs if inputs is None else inputs
     subject = subject_for(replace(source, inputs=inputs, inputs2=inputs2), shapes, shapes2)
-    with prepared(subject, options) as ready:
-        ready.report.findings += notes
-        convert(ready, options, files)
+    ready, _ = convert(subject, options, files, notes)
     return PatchedModel(ready)
 
 
@@ -112,10 +110,10 @@ def trace(
     inputs = example_inputs if example_kwarg_inputs is None else example_kwarg_inputs
     subject = subject_for(Source(func, "", None, inputs, inputs2, check_inputs or ()))
     options = Options(False, tolerance, timeout, _names(disable))
-    with prepared(subject, options) as ready:
-        if check_trace:
-            traced = convert(ready, options, {})
-        else:
+    if check_trace:
+        ready, traced = convert(subject, options, {})
+    else:
+        with prepared(subject, options) as ready:
             ready.verify_in_torch(options)
             traced = trace_program(ready.program, subject.examples[0])
     ready.report.findings += _changed_inputs(ready)

@@ -18,16 +18,14 @@ from patcher.verify.trials import FreshTrials, example_trials
 
 def check_model(subject: Subject, options: Options) -> Report:
     """Vulkan is the exception: running on it takes files, so they are made and thrown away."""
-    if (
-        subject.is_onnx and options.targets and not options.wants_vulkan
-    ):  # it is not on its way to ncnn
+    if options.wants_vulkan:
+        ready, _ = convert(subject, options, {})
+        return ready.report
+    if subject.is_onnx and options.targets:  # it is not on its way to ncnn
         with reporting(subject, options) as report:
-            check_onnx_targets(subject, options, report)
+            _check_onnx_targets(subject, options, report)
         return report
     with prepared(subject, options) as ready:
-        if options.wants_vulkan:
-            convert(ready, options, {})
-            return ready.report
         ready.verify_in_torch(options)
         risks = weight_risks(ready.program) if options.fp16 else []
         ready.report.findings += risk_findings(risks, "`convert` keeps its layer in fp32")
@@ -37,7 +35,7 @@ def check_model(subject: Subject, options: Options) -> Report:
     return ready.report
 
 
-def check_onnx_targets(subject: Subject, options: Options, report: Report) -> None:
+def _check_onnx_targets(subject: Subject, options: Options, report: Report) -> None:
     from patcher.targets.other_runtimes import check_other_runtimes
     from patcher.toolchain.onnx_runner import save_onnx
 

@@ -1,6 +1,6 @@
 """The way through, from a lowered model on: trace, pnnx, the proof in ncnn, and the files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from patcher.errors import ExportError, UsageError
-from patcher.graph.ir import constant_of, type_of
+from patcher.graph.ir import Program, constant_of, type_of
 from patcher.graph.sizes import Binding
-from patcher.manifest import SUFFIX
+from patcher.manifest import SUFFIX, Manifest
 from patcher.options import Options
-from patcher.pipeline import Prepared
+from patcher.pipeline import Prepared, make_draft, reporting, with_fresh_trials
 from patcher.proof import prove
-from patcher.sources.subject import shapes_of
+from patcher.report.findings import Finding
+from patcher.sources.subject import Subject, shapes_of
 from patcher.targets.mending import Mender
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.emit import blob_inputs, trace_program
@@ -50,57 +51,78 @@ def plan_files(
     return files
 
 
-def convert(prepared: Prepared, options: Options, files: Mapping[str, Path]) -> Any:
-    """Writes `files` only once ncnn has matched the model. Returns the trace."""
-    program, report, subject = prepared.program, prepared.report, prepared.subject
-    options.on_step("Tracing")
-    traced = trace_program(program, subject.examples[0])
-    constants = [x for node in program.live_nodes() if (x := constant_of(node)) is not None]
-    with scratch_folder(2 * sum(x.numel() * x.element_size() for x in constants)) as folder:
-        onnx_files = through_onnx(prepared, options, folder, files.get(ONNX))
-        traced.save(str(folder / TRACE))
-
-        options.on_step("Running pnnx")
-        shown = subject.examples[: 2 if subject.dynamic_axes else 1]
+def convert(
+    subject: Subject, options: Options, files: Mapping[str, Path], notes: Sequence[Finding] = ()
+) -> tuple[Prepared, Any]:
+    """Writes `files` only once ncnn has matched the model. The second result is the trace."""
+    with reporting(subject, options) as report:
+        report.findings += notes
+        draft = make_draft(subject, options, report)
+        if not report.ok:
+            with_fresh_trials(draft, options)  # which raises
+        options.on_step("Tracing")
+        program, shown = draft.program, subject.examples[: 2 if subject.dynamic_axes else 1]
+        traced = trace_program(program, subject.examples[0])
         examples = [blob_inputs(program, inputs) for inputs in shown]
-        pnnx_runner.run_pnnx(folder, examples, options.fp16, files, options.timeout)
+        with scratch_folder(2 * _bytes_of_constants(program)) as folder:
+            traced.save(str(folder / TRACE))
+            with pnnx_runner.running_pnnx(folder, examples, options.fp16, files, options.timeout):
+                prepared = with_fresh_trials(draft, options)
+                onnx_files = through_onnx(prepared, options, folder, files.get(ONNX))
+                options.on_step("Running pnnx")
+            made = NcnnFiles(folder / _SCRATCH_NAMES[MANIFEST], options.timeout)
+            valid = valid_sizes(prepared.captured, program, prepared.judge.inputs)
+            _manifest(prepared, folder, valid).write(made.manifest)
+            feed = partial(blob_inputs, program)
+            route = Route(
+                subject, prepared.captured, program, made, lambda: (traced, feed), options.fp16
+            )
+            mender = Mender(made, program, subject.examples[0], examples, options.fp16)
+            prove(route, prepared.judge, options, report, mender)
+            if files:
+                options = replace(options, fp16=mender.has_fp16)
+                valid = _proved_range(prepared, options, made, valid)
+                _write(prepared, options, made, valid, files, onnx_files)
+    return prepared, traced
 
-        made = NcnnFiles(folder / _SCRATCH_NAMES[MANIFEST], options.timeout)
-        dtypes = [type_of(node).dtype for node in program.inputs]
-        blobs = subject.names, prepared.judge.names, dtypes, pnnx_runner.batch_axes(folder)
-        valid = valid_sizes(prepared.captured, program, prepared.judge.inputs)
-        describe(prepared.captured, *blobs, valid).write(made.manifest)
-        feed = partial(blob_inputs, program)
-        route = Route(
-            subject, prepared.captured, program, made, lambda: (traced, feed), options.fp16
-        )
-        mender = Mender(made, program, subject.examples[0], examples, options.fp16)
-        prove(route, prepared.judge, options, report, mender)
-        options = replace(options, fp16=mender.has_fp16)
 
-        if files:
-            valid = _proved_range(prepared, options, made, valid)
-            options.on_step("Writing the files")
-            replace(
-                describe(prepared.captured, *blobs, valid),
-                param=relative(files["ncnnparam"], files[MANIFEST]),
-                bin=relative(files["ncnnbin"], files[MANIFEST]),
-                **_record(prepared, options),
-            ).write(made.manifest)
-            pnnx_runner.point_scripts_at(folder, files)
-            moves = {
-                path: folder / _SCRATCH_NAMES[key] for key, path in files.items() if key != ONNX
-            }
-            publish(moves | onnx_files)
-            report.files = [*moves, *onnx_files]
-    return traced
+def _bytes_of_constants(program: Program) -> int:
+    constants = map(constant_of, program.live_nodes())
+    return sum(x.nbytes for x in constants if x is not None)
+
+
+def _manifest(prepared: Prepared, folder: Path, valid: ValidSizes) -> Manifest:
+    names, axes = (prepared.subject.names, prepared.judge.names), pnnx_runner.batch_axes(folder)
+    dtypes = [type_of(node).dtype for node in prepared.program.inputs]
+    return describe(prepared.captured, *names, dtypes, axes, valid)
+
+
+def _write(
+    prepared: Prepared,
+    options: Options,
+    made: NcnnFiles,
+    valid: ValidSizes,
+    files: Mapping[str, Path],
+    onnx_files: Mapping[Path, Path],
+) -> None:
+    options.on_step("Writing the files")
+    replace(
+        _manifest(prepared, made.folder, valid),
+        param=relative(files["ncnnparam"], files[MANIFEST]),
+        bin=relative(files["ncnnbin"], files[MANIFEST]),
+        **_record(prepared, options),
+    ).write(made.manifest)
+    pnnx_runner.point_scripts_at(made.folder, files)
+    moves = {path: made.folder / _SCRATCH_NAMES[key] for key, path in files.items() if key != ONNX}
+    publish({**moves, **onnx_files})
+    prepared.report.files = [*moves, *onnx_files]
 
 
 def through_onnx(
     prepared: Prepared, options: Options, scratch: Path, destination: Path | None
 ) -> dict[Path, Path]:
     """Checks the targets that are not ncnn. Returns the ONNX files, by their destinations."""
-    if not destination and all(target.kind == "vulkan" for target in options.targets):
+    if not destination and not options.other_runtimes:
         return {}
     # onnxscript takes seconds to import.
     from patcher.onnx_rewrite.whole_model import write_onnx

@@ -12,7 +12,6 @@ import numpy as np
 from patcher.errors import PatcherError, UsageError
 from patcher.manifest import SUFFIX, Blob, Manifest, evaluate_formula
 
-_NO_BATCH_AXIS = 233
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
 
@@ -69,7 +68,7 @@ class NcnnModel:
         with self._net.create_extractor() as extractor:
             for blob, array in fed:
                 array = np.ascontiguousarray(array)
-                extractor.input(blob.blob, ncnn.Mat(array, batch_index=_axis(blob)).clone())
+                extractor.input(blob.blob, ncnn.Mat(array, batch_index=blob.batch_index).clone())
             yield extractor, sizes
 
     def _check_shapes(self, fed: list[tuple[Blob, np.ndarray]]) -> dict[str, int]:
@@ -99,10 +98,6 @@ def _shape(blob: Blob, sizes: dict[str, int]) -> list[int]:
     return [int(evaluate_formula(size, sizes)) for size in blob.shape]
 
 
-def _axis(blob: Blob) -> int:
-    return _NO_BATCH_AXIS if blob.batch_axis is None else blob.batch_axis
-
-
 def _convert(blob: Blob, given: Any) -> np.ndarray:
     try:
         array = np.asarray(given)
@@ -125,7 +120,7 @@ def _extract(extractor: Any, blob: Blob, sizes: dict[str, int]) -> np.ndarray:
     status, mat = extractor.extract(blob.blob)
     if status or mat.empty():
         raise PatcherError(f"ncnn could not compute {blob.name} (status {status})")
-    array, shape = np.array(mat.numpy(batch_index=_axis(blob))), _shape(blob, sizes)
+    array, shape = np.array(mat.numpy(batch_index=blob.batch_index)), _shape(blob, sizes)
     if list(array.squeeze().shape) != [size for size in shape if size != 1]:
         raise PatcherError(f"ncnn gave {blob.name} the shape {list(array.shape)}, not {shape}")
     return array.reshape(shape)

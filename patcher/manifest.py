@@ -13,6 +13,7 @@ from patcher.errors import UsageError
 
 FORMAT = 1
 SUFFIX = ".patcher.json"
+NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Blob:
     dtype: str  # of the blob
     model_dtype: str
     batch_axis: int | None
+
+    @property
+    def batch_index(self) -> int:
+        """`batch_axis` as ncnn takes it."""
+        return NO_BATCH_AXIS if self.batch_axis is None else self.batch_axis
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,12 @@ class Options:
 
     @property
     def wants_vulkan(self) -> bool:
-        return any(target.kind == "vulkan" for target in self.targets)
+        return any(target.is_ncnn for target in self.targets)
+
+    @property
+    def other_runtimes(self) -> tuple[Target, ...]:
+        """The targets that take no ncnn files."""
+        return tuple(target for target in self.targets if not target.is_ncnn)
 
     def tolerance_for(self, fp16: bool) -> float:
         default = FP16_TOLERANCE if fp16 else FP32_TOLERANCE

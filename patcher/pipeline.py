@@ -18,7 +18,7 @@ from patcher.lowering.passes import lower
 from patcher.lowering.rules import load_rules
 from patcher.options import Options
 from patcher.plugins import MODULE_PATCHES, RULES, load_plugins
-from patcher.report.findings import Finding, has_errors, merge_repeats
+from patcher.report.findings import Finding, merge_repeats
 from patcher.report.summary import AppliedPatch, Report
 from patcher.sources.structure import Structure
 from patcher.sources.subject import Subject
@@ -30,6 +30,17 @@ from patcher.verify.locating import Route
 from patcher.verify.size_conditions import size_findings
 from patcher.verify.ties import with_stable_ties
 from patcher.verify.trials import FreshTrials, Trial, example_trials
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A lowered model that has met only its examples. That is enough for pnnx to start."""
+
+    subject: Subject
+    captured: Captured
+    program: Program
+    examples: list[Trial]
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Prepared:
 @contextmanager
 def prepared(subject: Subject, options: Options) -> Iterator[Prepared]:
     with reporting(subject, options) as report:
-        yield _prepare(subject, options, report)
+        yield with_fresh_trials(make_draft(subject, options, report), options)
 
 
 @contextmanager
@@ -79,7 +90,7 @@ def reporting(subject: Subject, options: Options) -> Iterator[Report]:
     report.findings = merge_repeats(report.findings)
 
 
-def _prepare(subject: Subject, options: Options, report: Report) -> Prepared:
+def make_draft(subject: Subject, options: Options, report: Report) -> Draft:
     options.on_step("Running the model")
     trials = example_trials(subject)
 
@@ -97,22 +108,29 @@ def _prepare(subject: Subject, options: Options, report: Report) -> Prepared:
     report.findings += lowered.findings or size_findings(subject, lowered.program, trials)
     report.patches += [AppliedPatch(p.name, p.why, n) for p, n in captured.patches.items()]
     report.patches += lowered.applied
-
-    options.on_step("Running the model on other inputs")
-    fresh = FreshTrials(subject, captured.program, trials[0])
-    trials += fresh.run()
-    report.findings += frozen_findings(subject, captured, trials, fresh)
     report.findings += integer_findings(captured.program, subject.examples[0], subject.names)
+    return Draft(subject, captured, lowered.program, trials, report)
+
+
+def with_fresh_trials(draft: Draft, options: Options) -> Prepared:
+    """Raises for the draft's errors only now, so that one run reports them all."""
+    subject, captured, report = draft.subject, draft.captured, draft.report
+    options.on_step("Running the model on other inputs")
+    fresh = FreshTrials(subject, captured.program, draft.examples[0])
+    trials = draft.examples + fresh.run()
+    report.findings += frozen_findings(subject, captured, trials, fresh)
     notes = sorted(subject.reference_notes)
     report.findings += [Finding("reference", note, "warning") for note in notes]
-    if has_errors(report.findings):
+    if not report.ok:
         raise ExportError([])
     settled = [with_stable_ties(captured.program, trial) for trial in trials]
     if any(a is not b for a, b in zip(settled, trials, strict=True)):
         message = "topk or sort met equal values, whose order PyTorch leaves open"
         report.findings.append(Finding("ties", message, "warning", why="ncnn puts the first first"))
-    programs = captured.program, lowered.program
-    return Prepared(subject, *programs, captured.results, Judge(names, settled), fresh, report)
+    judge = Judge(output_names(captured.results), settled)
+    return Prepared(
+        subject, captured.program, draft.program, captured.results, judge, fresh, report
+    )
 
 
 def output_names(results: Structure) -> list[str]:

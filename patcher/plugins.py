@@ -15,6 +15,7 @@ ENTRY_POINT_GROUP = "pnnx_patcher.patches"
 
 # Set while the reference is computed. Whatever stands in for part of the model says so here.
 REFERENCE_NOTES: ContextVar[set[str] | None] = ContextVar("reference_notes", default=None)
+SCAN_REFERENCE = "the reference for each selective scan is a plain float64 loop"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

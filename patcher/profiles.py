@@ -16,6 +16,10 @@ class Target:
     kind: str
     limits: dict[str, Any]
 
+    @property
+    def is_ncnn(self) -> bool:
+        return self.kind == "vulkan"
+
 
 @cache
 def _tables() -> dict[str, Any]:

@@ -18,4 +18,6 @@ use_full_environment() {
     use_environment "${VENV:-.venv}" --editable ".[dev,mnn]" --requirement scripts/scoreboard/requirements.txt
     # Its own requirements are a training and audio stack that the model does not use.
     use_environment "${VENV:-.venv}" --no-deps f5-tts==1.1.22
+    # As pip does for a wheel. Without it, PYTHONDONTWRITEBYTECODE makes each child process compile.
+    python -m compileall -q patcher model_patches
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import TensorType, constant_of, map_leaves, type_of
+from patcher.graph.ir import TensorType, constant_of, family_of, map_leaves, type_of
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
@@ -60,7 +60,7 @@ def as_size_formula(node: Node) -> Any:
         return None
     if (value := constant_of(node)) is not None:
         return value.item()
-    function = ON_NUMBERS.get(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+    function = ON_NUMBERS.get(getattr(family_of(node), "__name__", ""))
     if function is None:
         return None
     numbers = {source: as_size_formula(source) for source in node.all_input_nodes}

@@ -9,7 +9,6 @@ from patcher.checking import check_model
 from patcher.conversion import convert, plan_files
 from patcher.errors import ExportError, UsageError
 from patcher.foreign_files import verify_files
-from patcher.pipeline import prepared
 from patcher.project.job import Job
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
@@ -47,9 +46,7 @@ def convert_job(job: Job) -> Report:
     folder = job.output or (source.file.parent if source.file else Path())
     stem = job.name.replace("/", "_") or source.stem
     files = plan_files(folder, stem, job.settings.paths, source.file, job.onnx)
-    with prepared(_subject(source, job), job.options) as ready:
-        ready.report.findings += notes
-        convert(ready, job.options, files)
+    ready, _ = convert(_subject(source, job), job.options, files, notes)
     return ready.report
 
 
@@ -63,8 +60,8 @@ def check_job(job: Job) -> Report:
 def verify_job(job: Job, param: Path) -> Report:
     subject, options = _subject(_load(job)[0], job), job.options
     report = verify_files(subject, param, options)
-    if others := tuple(target for target in options.targets if target.kind != "vulkan"):
-        checked = check_model(subject, replace(options, targets=others))  # they take no ncnn files
+    if others := options.other_runtimes:
+        checked = check_model(subject, replace(options, targets=others))
         report.findings += checked.findings
         report.targets += checked.targets
     return report

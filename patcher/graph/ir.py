@@ -43,6 +43,10 @@ class Program:
     def outputs(self) -> list[Node]:
         return list(leaves(self.graph.output_node().args))
 
+    def cast_inputs(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """The model's own inputs, in the dtypes that this graph takes."""
+        return [x.to(type_of(node).dtype) for x, node in zip(tensors, self.inputs, strict=True)]
+
     def live_nodes(self) -> list[Node]:
         """The inputs and whatever an output depends on, in order."""
         return ancestors(self.graph, self.inputs + self.outputs)
@@ -55,6 +59,11 @@ def type_of(node: Node) -> Any:
 
 def origin_of(node: Node) -> Origin:
     return node.meta["origin"]
+
+
+def family_of(node: Node) -> Any:
+    """The operator without its overload, such as `aten.add`. None for any other node."""
+    return getattr(node.target, "overloadpacket", None)
 
 
 def constant_of(node: Node) -> Tensor | None:

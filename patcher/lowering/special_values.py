@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.ir import constant_of, type_of
+from patcher.graph.ir import constant_of, family_of, type_of
 from patcher.lowering.operands import is_constant, upstream
 from patcher.lowering.own_operators import relabel
 
@@ -29,16 +29,12 @@ _TAKEN_AS_FINITE = {
 _KEEP_ZEROS = {aten.expand, aten.mul, aten.permute, aten.reshape, aten.slice, aten.sum}
 
 
-def _family(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _dtype(node: Node) -> torch.dtype:
     return getattr(type_of(node), "dtype", torch.float32)
 
 
 def _passes_nan(node: Node) -> bool:
-    return _family(node) not in _TAKEN_AS_FINITE and _dtype(node) != torch.bool
+    return family_of(node) not in _TAKEN_AS_FINITE and _dtype(node) != torch.bool
 
 
 def _makes_nan(node: Node) -> bool:
@@ -46,7 +42,7 @@ def _makes_nan(node: Node) -> bool:
         return bool(value.isnan().any())
     if node.op == "placeholder":
         return _dtype(node).is_floating_point
-    return _family(node) in _MAKE_NAN and not _is_scaling(node)
+    return family_of(node) in _MAKE_NAN and not _is_scaling(node)
 
 
 def may_be_nan(x: Any) -> bool:
@@ -59,7 +55,7 @@ def holds_infinity(x: Tensor) -> bool:
     """Whether the graph itself puts infinity into `x`, as a mask does."""
 
     def passes(node: Node) -> bool:
-        return _passes_nan(node) and _family(node) not in (aten.clamp, aten.exp, aten.softmax)
+        return _passes_nan(node) and family_of(node) not in (aten.clamp, aten.exp, aten.softmax)
 
     def makes_infinity(node: Node) -> bool:
         value = constant_of(node)
@@ -72,10 +68,10 @@ def holds_zeros(x: Tensor) -> bool:
     """Whether exact zeros are to be expected in `x`, from a mask, a count or a ReLU."""
 
     def passes(node: Node) -> bool:
-        return _family(node) in _KEEP_ZEROS or node.target is relabel
+        return family_of(node) in _KEEP_ZEROS or node.target is relabel
 
     sources = upstream(x, passes)
-    return any(_family(n) is aten.relu or not _dtype(n).is_floating_point for n in sources)
+    return any(family_of(n) is aten.relu or not _dtype(n).is_floating_point for n in sources)
 
 
 def _is_scaling(node: Node) -> bool:

@@ -40,7 +40,7 @@ def make_job(
         limits.check(shape)
     output, html = (Path(given[key]) if key in given else None for key in ("output", "report"))
     targets = find_targets(_names(given.get("target", ())), _changes(given.get("limit", {})))
-    is_for_ncnn_device = any(target.kind == "vulkan" for target in targets)
+    is_for_ncnn_device = any(target.is_ncnn for target in targets)
     options = Options(
         settings.fp16,
         given.get("tolerance"),

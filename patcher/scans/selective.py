@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.errors import UsageError
 from patcher.graph.sizes import is_fixed
-from patcher.plugins import REFERENCE_NOTES
+from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
 from patcher.scans import forms
 from patcher.scans.linear import chunk_for
 from patcher.torch_private import without_modes
@@ -61,7 +61,7 @@ def selective_scan(
     if method == "log" and not torch.compiler.is_exporting():
         _refuse_overflow(dt, A, chunk)
     if (notes := REFERENCE_NOTES.get()) is not None:
-        notes.add("the reference for each selective scan is a plain float64 loop")
+        notes.add(SCAN_REFERENCE)
         y, last = _plain_loop(x, dt, A, B, C, initial)
     else:
         A = A if has_heads else A.expand(-1, B.shape[2])

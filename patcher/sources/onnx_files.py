@@ -14,7 +14,7 @@ from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 from torch import Tensor, nn
 
 from patcher.errors import UsageError, summarize
-from patcher.plugins import REFERENCE_NOTES
+from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
 from patcher.sources.onnx_scan import SCAN, plain_recurrence, splice
 
 _FATAL_ONLY = 4  # an error is raised as well as logged
@@ -100,6 +100,6 @@ class OnnxModel(nn.Module):
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> dict[str, Tensor]:
         if (notes := REFERENCE_NOTES.get()) is not None and scans_in(self.model):
-            notes.add("the reference for each selective scan is a plain float64 loop")
+            notes.add(SCAN_REFERENCE)
         outputs = self._session(self.feed(self.by_name(inputs, named)))
         return {name: torch.from_numpy(array) for name, array in outputs.items()}

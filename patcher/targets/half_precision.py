@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.evaluate import values_of
-from patcher.graph.ir import Program, constant_of, map_leaves, origin_of, type_of
+from patcher.graph.ir import Program, constant_of, family_of, map_leaves, origin_of
 from patcher.report.findings import Finding, merge_repeats
 from patcher.verify.compare import scale_of
 
@@ -74,7 +74,7 @@ def weight_risks(program: Program) -> list[Risk]:
     return [
         Risk(node, "weight", problem)
         for node in program.live_nodes()
-        if _family(node) in layers
+        if family_of(node) in layers
         for weight in map(constant_of, node.all_input_nodes)
         if weight is not None and weight.ndim > 1
         if (problem := weight_problem(weight.float().numpy()))
@@ -101,13 +101,9 @@ def risk_findings(risks: Sequence[Risk], advice: str) -> list[Finding]:
     return merge_repeats(risk.finding(advice) for risk in risks)
 
 
-def _family(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _calls(program: Program, inputs: Sequence[Tensor]) -> Iterator[tuple[Node, Any, Any]]:
     """Each node that depends on an input, with its arguments and its value."""
-    fed = [x.to(type_of(node).dtype) for x, node in zip(inputs, program.inputs, strict=True)]
+    fed = program.cast_inputs(inputs)
     values: dict[Node, Any] = {}
     nodes = program.live_nodes()
     last_reader = {source: node for node in nodes for source in node.all_input_nodes}
@@ -121,7 +117,7 @@ def _calls(program: Program, inputs: Sequence[Tensor]) -> Iterator[tuple[Node, A
 
 def _partial_sums(node: Node, operands: Any, value: Tensor) -> float:
     """The largest that a running sum can get, in whatever order it is taken."""
-    family, op = _family(node), node.target
+    family, op = family_of(node), node.target
     if family in _PRODUCTS and callable(op):
         total = op(*map_leaves(Tensor, torch.abs, operands), **node.kwargs)
         return scale_of(((total + value.abs()) / 2).numpy())  # the terms of one sign alone

@@ -10,12 +10,15 @@ import numpy as np
 from torch import Tensor
 
 from patcher.graph.ir import Program
+from patcher.options import Options
 from patcher.report.findings import Finding, merge_repeats
-from patcher.targets.half_precision import half_risks, value_problem, weight_problem
+from patcher.targets.half_precision import half_risks, value_problem, weight_problem, weight_risks
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.param import Layer, as_text
 from patcher.toolchain.weights import Span, join_spans, tagged_arrays, weight_spans
+from patcher.verify.compare import Results
+from patcher.verify.judge import Judge
 from patcher.verify.layer_table import LayerTable, layer_table
 
 # No fp16, no bf16 and no Vulkan. A Vulkan layer in fp32 would misread its fp16 neighbours' blobs,
@@ -39,6 +42,7 @@ class Mender:
         self.kept: dict[str, str] = {}  # by layer, the reason; none for one that only passes a blob
         self._files, self._program, self._inputs = files, program, inputs
         self._examples, self.has_fp16, self._layers = examples, fp16, files.layers
+        self._notes: list[Finding] = []
 
     @cached_property
     def full(self) -> NcnnFiles:
@@ -61,8 +65,32 @@ class Mender:
     def _spans(self) -> dict[str, list[Span]]:
         return weight_spans(self._layers, self.full.bin)
 
+    def mend(self, judge: Judge, options: Options, results: Sequence[Results]) -> Sequence[Results]:
+        """The results once the files have as much precision as they need, and no more."""
+
+        def fails(results: Sequence[Results], fp16: bool = True) -> bool:
+            tolerance = options.tolerance_for(fp16)
+            return self.has_fp16 and bool(judge.verdict(results, tolerance).failures)
+
+        has_risky_weights = self.has_fp16 and weight_risks(self._program)
+        if not (has_risky_weights or options.wants_vulkan or fails(results)):
+            return results
+        options.on_step("Finding the layers that need fp32")
+        self._mend_weights()
+        if options.wants_vulkan:
+            self._mend_activations()
+        if fails(results := self._files.run(judge.inputs) if self.kept else results):
+            self._round_weights()
+            results = self._files.run(judge.inputs)
+        # A tolerance that the user chose is a question about fp16, and deserves its answer.
+        may_give_up = options.tolerance is None and fails(results)
+        if may_give_up and not fails(self.full.run(judge.inputs), fp16=False):
+            self._give_up_fp16()
+            return self._files.run(judge.inputs)
+        return results
+
     def findings(self) -> list[Finding]:
-        return merge_repeats(
+        return self._notes + merge_repeats(
             Finding(
                 "fp16",
                 f"{why}, so it is kept in fp32",
@@ -74,7 +102,7 @@ class Mender:
             if why
         )
 
-    def mend_weights(self) -> None:
+    def _mend_weights(self) -> None:
         """Reads pnnx's own weights, since folding a batch norm can make them overflow."""
         problems = {
             name: f"a weight of {name} {problem}"
@@ -84,7 +112,7 @@ class Mender:
         }
         self.keep(problems)
 
-    def round_weights(self) -> None:
+    def _round_weights(self) -> None:
         """pnnx cuts weights short, which errs twice as far as rounding, and always towards zero."""
         full, half = self.full.bin, self._files.bin
         with half.open("r+b") as file:
@@ -94,11 +122,14 @@ class Mender:
                         file.seek(ours.start)
                         file.write(exact.floats(full).astype(np.float16).tobytes())
 
-    def give_up_fp16(self) -> None:
+    def _give_up_fp16(self) -> None:
         shutil.copyfile(self.full.bin, self._files.bin)
         self.has_fp16 = False
+        message = "fp16 weights change the result too much, so all are stored in fp32"
+        advice = "a larger `tolerance` accepts them, at half the size"
+        self._notes.append(Finding("fp16", message, "warning", next=advice))
 
-    def mend_activations(self) -> None:
+    def _mend_activations(self) -> None:
         """A blob stays fp32 only if the layer that writes it and all that read it do."""
         values, kept = self.table.run.values, {}
         for layer in self._layers:

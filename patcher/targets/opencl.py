@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, TensorType, constant_of, origin_of, type_of
+from patcher.graph.ir import Program, TensorType, constant_of, family_of, origin_of, type_of
 from patcher.profiles import Target
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
@@ -118,7 +118,7 @@ def _images(program: Program, runtime: Runtime) -> Iterator[tuple[Node, Shape, I
             continue
         shape, is_weight = type_of(node).shape, constant_of(node) is not None
         user = next(iter(node.users), node) if is_weight else node
-        family = getattr(user.target, "overloadpacket", None)
+        family = family_of(user)
         if is_weight and family in _KERNEL_USERS and 2 <= len(shape) <= 4:
             yield user, shape, runtime.kernel(*(*shape, 1, 1)[:4]), True
         else:

@@ -82,8 +82,7 @@ class Emitted(nn.Module):
 
 def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The tensors as ncnn is to be fed them. pnnx takes each blob's dtype from the trace."""
-    pairs = zip(tensors, program.inputs, strict=True)
-    return tuple(torch.atleast_1d(x.to(type_of(node).dtype)) for x, node in pairs)
+    return tuple(map(torch.atleast_1d, program.cast_inputs(tensors)))
 
 
 def trace_program(program: Program, example: Sequence[Tensor]) -> Any:

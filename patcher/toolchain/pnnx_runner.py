@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
@@ -11,10 +12,11 @@ import pnnx
 from torch import Tensor
 
 from patcher.errors import ExportError
+from patcher.manifest import NO_BATCH_AXIS
 from patcher.report.findings import Finding
 from patcher.sources.inputshape import short_name
 from patcher.toolchain.param import read_layers
-from patcher.toolchain.process import run_tool
+from patcher.toolchain.process import started
 
 TRACE = "model.pt"
 NCNN_FILES = {"ncnnparam": ".ncnn.param", "ncnnbin": ".ncnn.bin", "ncnnpy": "_ncnn.py"}
@@ -26,11 +28,32 @@ SIDE_FILES = {
 }
 SCRATCH_NAMES = {key: f"model{suffix}" for key, suffix in (NCNN_FILES | SIDE_FILES).items()}
 
-_NO_BATCH_AXIS = 233
+# pnnx skips a side file that it cannot open, but does all the work for the null device.
+_NO_SUCH_PATH = "not-asked-for/so-skipped"
 
 
 def input_shape(blobs: Sequence[Tensor]) -> str:
     return ",".join(f"{list(x.shape)}{short_name(str(x.dtype))}" for x in blobs).replace(" ", "")
+
+
+@contextmanager
+def running_pnnx(
+    folder: Path,
+    examples: Sequence[Sequence[Tensor]],
+    fp16: bool,
+    side_files: Collection[str],
+    timeout: float,
+) -> Iterator[None]:
+    """Converts the trace in `folder` while the block runs, and waits for it at the end."""
+    command = [pnnx.EXEC_PATH, TRACE, f"fp16={fp16:d}"]
+    keys = ("inputshape", "inputshape2")
+    command += [f"{key}={input_shape(blobs)}" for key, blobs in zip(keys, examples, strict=False)]
+    # One step writes the first two, and gives up on both if it cannot open either.
+    nowhere = os.devnull if {"pnnxparam", "pnnxbin"}.intersection(side_files) else _NO_SUCH_PATH
+    command += [f"{key}={nowhere}" for key in SIDE_FILES if key not in side_files]
+    with started("pnnx", command, folder, timeout) as wait:
+        yield
+        _require_ncnn_files(folder, wait())
 
 
 def run_pnnx(
@@ -40,13 +63,11 @@ def run_pnnx(
     side_files: Collection[str],
     timeout: float,
 ) -> None:
-    """Converts the trace in `folder`."""
-    command = [pnnx.EXEC_PATH, TRACE, f"fp16={fp16:d}"]
-    keys = ("inputshape", "inputshape2")
-    command += [f"{key}={input_shape(blobs)}" for key, blobs in zip(keys, examples, strict=False)]
-    command += [f"{key}={os.devnull}" for key in SIDE_FILES if key not in side_files]
-    log = run_tool("pnnx", command, folder, timeout)
+    with running_pnnx(folder, examples, fp16, side_files, timeout):
+        pass
 
+
+def _require_ncnn_files(folder: Path, log: str) -> None:
     if not all((folder / SCRATCH_NAMES[key]).exists() for key in NCNN_FILES):
         raise ExportError([Finding("pnnx-crashed", "pnnx wrote no ncnn files", log=log)])
     if foreign := foreign_layers(folder / SCRATCH_NAMES["ncnnparam"]):
@@ -67,7 +88,7 @@ def batch_axes(folder: Path) -> dict[str, int | None]:
 def batch_axes_in(script: str) -> dict[str, int | None]:
     """By blob. pnnx records its choice nowhere but in the script."""
     found = re.findall(r"\b((?:in|out)\d+)\.numpy\((?:\), )?batch_index=(\d+)", script)
-    return {blob: None if int(axis) == _NO_BATCH_AXIS else int(axis) for blob, axis in found}
+    return {blob: None if int(axis) == NO_BATCH_AXIS else int(axis) for blob, axis in found}
 
 
 def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:

@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from patcher.errors import ExportError, UsageError
@@ -15,23 +17,33 @@ _PR_SET_PDEATHSIG = 1
 _SHARE_OF_MEMORY = 0.9
 # Idle threads spin by default, which on a busy machine starves the ones that have work.
 _QUIET_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+# pnnx copies the weights in pass after pass. By default glibc hands each copy back to the kernel,
+# and page faults then take half of the time.
+_KEEP_FREED_MEMORY = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
+    f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
+}
 
 
-def run_tool(
+@contextmanager
+def started(
     name: str,
     command: Sequence[str],
     folder: Path,
     timeout: float,
     environment: Mapping[str, str] | None = None,
-) -> str:
-    """Returns the tool's log. A crash or a hang raises an `ExportError` that holds it."""
+) -> Iterator[Callable[[], str]]:
+    """Yields a function that waits for the tool and returns its log. The tool ends with the block.
+
+    A crash or a hang raises an `ExportError` that holds the log.
+    """
     log_path = folder / f"{name}.log"
     with log_path.open("wb") as log_file:
         try:
             child = subprocess.Popen(
                 command,
                 cwd=folder,
-                env={**os.environ, **(environment or {})},
+                env={**_KEEP_FREED_MEMORY, **os.environ, **_QUIET_THREADS, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=subprocess.STDOUT,
@@ -40,13 +52,24 @@ def run_tool(
         except OSError as error:
             raise UsageError(f"{name} could not be started: {error}") from error
     try:
-        status: int | None = child.wait(timeout)
-    except subprocess.TimeoutExpired:
-        status = None
+        yield partial(_wait_for, name, child, log_path, timeout)
     finally:  # after an interrupt too
         child.kill()
         child.wait()
-    log = log_path.read_text(errors="replace")
+
+
+def run_module(name: str, module: str, arguments: list[str], folder: Path, timeout: float) -> None:
+    """Runs one of this package's modules, which finds its imports where this process does."""
+    search_path = os.pathsep.join(os.fspath(Path(entry).resolve()) for entry in sys.path)
+    command = [sys.executable, "-m", module, *arguments]
+    with started(name, command, folder, timeout, {"PYTHONPATH": search_path}) as wait:
+        wait()
+
+
+def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeout: float) -> str:
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(timeout)
+    status, log = child.returncode, log_path.read_text(errors="replace")
     if status is None:
         message = f"{name} did not finish in {timeout:g} seconds"
         raise ExportError([Finding(f"{name}-timeout", message, next="raise `timeout`", log=log)])
@@ -54,13 +77,6 @@ def run_tool(
         ending = f"was ended by {_signal_name(-status)}" if status < 0 else f"exited with {status}"
         raise ExportError([Finding(f"{name}-crashed", f"{name} {ending}", log=log)])
     return log
-
-
-def run_module(name: str, module: str, arguments: list[str], folder: Path, timeout: float) -> None:
-    """Runs one of this package's modules, which finds its imports where this process does."""
-    search_path = os.pathsep.join(os.fspath(Path(entry).resolve()) for entry in sys.path)
-    command = [sys.executable, "-m", module, *arguments]
-    run_tool(name, command, folder, timeout, {"PYTHONPATH": search_path, **_QUIET_THREADS})
 
 
 def _signal_name(number: int) -> str:

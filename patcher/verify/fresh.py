@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.ir import Program, type_of
+from patcher.graph.ir import Program, family_of, type_of
 from patcher.graph.views import KEEP_ORDER
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def vocabulary_sizes(program: Program) -> list[int | None]:
         for user in node.users:
             if user.target is aten.embedding.default and user.args[1] is node:
                 found.append(type_of(user.all_input_nodes[0]).shape[0])
-            elif getattr(user.target, "overloadpacket", None) in _PASS_IDS_ON:
+            elif family_of(user) in _PASS_IDS_ON:
                 found += rows(user)
         return [count for count in found if isinstance(count, int)]
 

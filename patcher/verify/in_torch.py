@@ -6,13 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from patcher.graph.evaluate import evaluate
-from patcher.graph.ir import Program, type_of
+from patcher.graph.ir import Program
 from patcher.verify.compare import Results, compare, typical_scale
 from patcher.verify.trials import as_arrays
 
 
 def run_in_torch(program: Program, inputs: Sequence[Tensor]) -> list[np.ndarray]:
-    fed = [x.to(type_of(node).dtype) for x, node in zip(inputs, program.inputs, strict=True)]
+    fed = program.cast_inputs(inputs)
     return as_arrays(evaluate(program, fed, program.outputs))
 
 

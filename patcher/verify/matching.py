@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.evaluate import values_of
-from patcher.graph.ir import Program, constant_of, type_of
+from patcher.graph.ir import Program, constant_of
 from patcher.verify.compare import scale_of
 
 UNRELATED = 0.5  # an error from which on two tensors are taken to have nothing in common
@@ -31,7 +31,7 @@ class Matches:
 
 def node_values(program: Program, inputs: Sequence[Tensor]) -> Iterator[tuple[Node, np.ndarray]]:
     """Every tensor that the graph computes, flat and as float32."""
-    fed = [x.to(type_of(node).dtype) for x, node in zip(inputs, program.inputs, strict=True)]
+    fed = program.cast_inputs(inputs)
     wanted = {node for node in program.live_nodes() if constant_of(node) is None}
     for node, value in values_of(program, fed, wanted):
         if isinstance(value, Tensor) and not value.is_complex():

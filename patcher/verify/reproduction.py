@@ -91,7 +91,7 @@ def _save_with_script(
     shutil.copyfile(files.param, folder / "model.ncnn.param")
     shutil.copyfile(files.bin, folder / "model.ncnn.bin")
     blobs = manifest.inputs + manifest.outputs
-    axes = {b.blob: 233 if b.batch_axis is None else b.batch_axis for b in blobs}
+    axes = {b.blob: b.batch_index for b in blobs}
     layer = json.dumps(divergence.step.name) if divergence else "not found"
     script = _SCRIPT.format(axes=axes, tolerance=tolerance, layer=layer)
     (folder / "reproduce.py").write_text(script, encoding="utf-8")

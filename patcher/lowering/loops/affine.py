@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import type_of
+from patcher.graph.ir import family_of, type_of
 from patcher.graph.sizes import is_one
-from patcher.lowering.loops.chains import AFFINE, Chain, family_of
+from patcher.lowering.loops.chains import AFFINE, Chain
 from patcher.lowering.loops.stacking import Stacker, aligned
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, TensorType, constant_of, type_of
+from patcher.graph.ir import Program, TensorType, constant_of, family_of, type_of
 from patcher.graph.sizes import same_sizes
 from patcher.scans.linear import MOST_STEPS
 
@@ -25,10 +25,6 @@ Path = tuple[tuple[Any, int], ...]  # each call on the way back, and which opera
 class Chain:
     before: Node
     states: list[Node]
-
-
-def family_of(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
 
 
 def find_chains(program: Program) -> list[list[Chain]]:

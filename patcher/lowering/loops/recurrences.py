@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import Program, constant_of, origin_of, type_of
+from patcher.graph.ir import Program, constant_of, family_of, origin_of, type_of
 from patcher.graph.recorder import Args, Kwargs
 from patcher.graph.sizes import is_fixed, same_sizes
 from patcher.lowering.loops.affine import AffineSteps
-from patcher.lowering.loops.chains import LEAST_STEPS, SUMS, Chain, family_of, find_chains
+from patcher.lowering.loops.chains import LEAST_STEPS, SUMS, Chain, find_chains
 from patcher.lowering.loops.plain import PlainSteps
 from patcher.lowering.loops.stacking import Stacker, aligned
 from patcher.lowering.rewriter import Rewriter

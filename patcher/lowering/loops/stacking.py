@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import TensorType, constant_of, leaves, type_of
-from patcher.lowering.loops.chains import family_of
+from patcher.graph.ir import TensorType, constant_of, family_of, leaves, type_of
 from patcher.lowering.rewriter import fingerprint
 from patcher.torch_private import pytree
 
