@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from patcher.errors import UsageError, summarize
@@ -107,6 +106,8 @@ def module_patch(
 @cache
 def load_plugins() -> tuple[Finding, ...]:
     """Imports every installed plugin. One that fails is reported, and the rest go on."""
+    from importlib.metadata import entry_points  # slow, and of no use to `load`
+
     findings = []
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:

@@ -32,6 +32,7 @@ __all__ = [
     "without_modes",
 ]
 
+_CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -107,6 +108,27 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
+def is_plain_fake(x: Any) -> bool:
+    """Whether `x` is a fake tensor that its dtype, fixed shape, strides and offset describe."""
+    return (
+        isinstance(x, FakeTensor)
+        and x.constant is None
+        and x.layout == torch.strided
+        and not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x.is_quantized)
+    )
+
+
+def fake_with_layout(
+    like: Any, shares_memory: bool, dtype: torch.dtype, shape: Any, strides: Any, offset: int
+) -> torch.Tensor:
+    """A fake tensor in the mode of `like`, made without the cost of that mode's dispatch."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if shares_memory:
+            meta.set_(like.untyped_storage(), offset, shape, strides)
+        return FakeTensor(like.fake_mode, meta, _CPU)
+
+
 def decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
     """PyTorch's own ways to write `op` with other operators, best first."""
     if _COMPOSITE in op.py_kernels:
@@ -134,6 +156,13 @@ class SymbolicSizes:
         self._env.guards = Guards()
         self._numbers = count()
         self.fake_mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+
+    def fake(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+        if any(isinstance(size, torch.SymInt) for size in shape):
+            with self.fake_mode:
+                return torch.empty(shape, dtype=dtype)
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return FakeTensor(self.fake_mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
 
     def new_size(self, example: int) -> torch.SymInt:
         from torch._dynamo.source import ConstantSource

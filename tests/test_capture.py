@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 import patcher
+from patcher.graph.sizes import Sizes
 from patcher.sources.model_files import load_model_file
+from patcher.torch_private import storage_key
 
 
 class Inner(nn.Module):
@@ -123,3 +125,30 @@ def test_functions_custom_operators_and_scripted_parts(converts):
 def test_a_trace_in_training_mode_is_a_finding(refused):
     traced = torch.jit.trace(nn.Dropout(), torch.randn(9), check_trace=False)
     assert "training mode" in refused(traced, torch.randn(9))[0].why
+
+
+def test_remembered_layouts_are_those_that_fake_tensors_give():
+    sizes, aten = Sizes(), torch.ops.aten
+    calls = [
+        (aten.transpose.int, (0, 1)),
+        (aten.slice.Tensor, (1, 1, 3)),
+        (aten.reshape.default, ([-1],)),
+        (aten.contiguous.default, ()),
+        (aten.mul.Tensor, (1,)),
+        (aten.mul.Tensor, (1.0,)),
+    ]
+    for _ in range(2):  # inferred, then remembered
+        real = torch.ones(4, 6, dtype=torch.int32)
+        fake = sizes.as_fake(real)
+        for x, faked in ((real, fake), (real.T, sizes.infer(aten.t.default, (fake,), {}))):
+            for op, rest in calls:
+                want, got = op(x, *rest), sizes.infer(op, (faked, *rest), {})
+                assert (got.dtype, got.shape, got.stride()) == (
+                    want.dtype,
+                    want.shape,
+                    want.stride(),
+                )
+                assert got.storage_offset() == want.storage_offset()
+                assert (storage_key(got) == storage_key(fake)) == (
+                    storage_key(want) == storage_key(real)
+                )

@@ -99,6 +99,7 @@ def test_a_wrong_patch_is_located(kind, refused, own_patches):
 NAMES = "bert gpt2 llama t5 mambapy_pscan convnext_v2 vit segformer whisper hifigan"
 
 
+@pytest.mark.sweep
 def test_a_fault_planted_at_a_random_layer(tmp_path):
     rng, cases, named = random.Random(0), {case.name: case for case in models.CASES}, {}
     for name in NAMES.split():

@@ -191,6 +191,7 @@ def is_fixed(probe, inputs, index, dim):
     return size > 1
 
 
+@pytest.mark.sweep
 def test_one_corrupted_size_in_each_suite_model():
     rng, outcomes = random.Random(0), {}
     for case in (case for case in models.CASES if not case.inputs2):

@@ -24,6 +24,7 @@ def ocr(tmp_path_factory):
         return wheel.extract(f"rapidocr_onnxruntime/models/{name}", folder)
 
 
+@pytest.mark.sweep
 def test_pp_ocr_is_too_wide_for_paddle_lite(ocr, cli):
     target = "--target", "paddle-lite-opencl"
     text = cli("check", ocr, "inputshape=[1,3,48,506]", *target, status=1).stdout

@@ -18,7 +18,8 @@ def modules_for(target: str, versions: str) -> list[str]:
     """`*.name` is for a file that projects copy, and so import under any package."""
     name = target.partition(":")[0]
     if name.startswith("*."):
-        return [key for key in list(sys.modules) if f".{key}".endswith(name[1:])]
+        ending, bare = name[1:], name[2:]
+        return [key for key in list(sys.modules) if key.endswith(ending) or key == bare]
     library = sys.modules.get(name.partition(".")[0])
     installed = getattr(library, "__version__", None)
     is_met = not (versions and installed) or SpecifierSet(versions).contains(installed, True)

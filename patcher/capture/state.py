@@ -1,9 +1,9 @@
 """Leaves the user's model as it was: attributes, weights, training flags and random state."""
 
+import operator
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -23,6 +23,8 @@ from patcher.torch_private import (
     keep_call_stacks,
     storage_key,
 )
+
+_MUTABLE = (dict, list, set)
 
 
 @contextmanager
@@ -66,26 +68,32 @@ def _remember(model: nn.Module, undo: ExitStack) -> None:
     undo.callback(torch.set_rng_state, torch.get_rng_state())
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
+    containers: list[Any] = []
     for module in model.modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            if hasattr(module, "training"):  # a frozen module has none
-                undo.callback(setattr, module, "training", module.training)
-            continue
-        attributes = vars(module)
-        for container in (attributes, *attributes.values()):
-            if isinstance(container, dict | list | set):
-                undo.callback(_refill, container, copy(container))
+        if not isinstance(module, torch.jit.ScriptModule):
+            attributes = vars(module)
+            containers += [attributes, *(x for x in attributes.values() if isinstance(x, _MUTABLE))]
+        elif hasattr(module, "training"):  # a frozen module has none
+            undo.callback(setattr, module, "training", module.training)
+    undo.callback(_refill, containers, list(map(_contents, containers)))
     for tensor in chain(model.parameters(), model.buffers()):
         if not nn.parameter.is_lazy(tensor):
             undo.callback(setattr, tensor, "data", tensor.data)
 
 
-def _refill(container: Any, contents: Any) -> None:
-    now, then = (list(c.values() if isinstance(c, dict) else c) for c in (container, contents))
-    if len(now) == len(then) and all(a is b for a, b in zip(now, then, strict=True)):
-        return  # which also spares the read-only mappings that some libraries keep
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+def _contents(container: Any) -> Any:
+    if not container:  # as a module's dozen tables of hooks are
+        return ()
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _refill(containers: list[Any], earlier: list[Any]) -> None:
+    for container, contents in zip(containers, earlier, strict=True):
+        now, then = (c.values() if isinstance(c, dict) else c for c in (container, contents))
+        # Passing over what is unchanged also spares the read-only mappings of some libraries.
+        if len(now) != len(then) or any(map(operator.is_not, now, then)):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 class _WriteJournal(DispatchMode):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from patcher.graph.ir import SYMBOLIC, TensorType, map_leaves
+from patcher.graph.layouts import remembered
 from patcher.report.findings import Origin
 from patcher.torch_private import (
     FakeTensor,
@@ -65,8 +66,7 @@ class Sizes:
         return [c for c in self.conditions if not substitute(c.expression, binding)]
 
     def fake(self, tensor_type: TensorType) -> Tensor:
-        with self._torch.fake_mode:
-            return torch.empty(tensor_type.shape, dtype=tensor_type.dtype)
+        return self._torch.fake(tensor_type.shape, tensor_type.dtype)
 
     def as_fake(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, FakeTensor) else self.fake(TensorType.of(tensor))
@@ -74,6 +74,9 @@ class Sizes:
     def infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs `op` for the shapes and dtypes of its results alone."""
         args, kwargs = map_leaves(Tensor, self.as_fake, (args, kwargs))
+        return remembered(lambda: self._infer(op, args, kwargs), op, args, kwargs)
+
+    def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._inferring = op
         try:
             with self._torch.fake_mode, enable_python_dispatcher(), quiet_fake_errors():

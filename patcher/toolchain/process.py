@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -67,8 +68,9 @@ def run_module(name: str, module: str, arguments: list[str], folder: Path, timeo
 
 
 def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeout: float) -> str:
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(timeout)
+    deadline = time.monotonic() + timeout
+    while child.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.005)  # `Popen.wait` looks only every 50 ms
     status, log = child.returncode, log_path.read_text(errors="replace")
     if status is None:
         message = f"{name} did not finish in {timeout:g} seconds"
