@@ -25,6 +25,7 @@ from patcher.toolchain.emit import blob_inputs, trace_program
 from patcher.toolchain.files import publish, require_writable, scratch_folder
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.pnnx_runner import NCNN_FILES, SIDE_FILES, TRACE, relative
+from patcher.toolchain.shown_sizes import shown_blobs
 from patcher.verify.describe import describe
 from patcher.verify.locating import Route
 from patcher.verify.size_conditions import ValidSizes, valid_sizes
@@ -63,7 +64,7 @@ def convert(
         options.on_step("Tracing")
         program, shown = draft.program, subject.examples[: 2 if subject.dynamic_axes else 1]
         traced = trace_program(program, subject.examples[0])
-        examples = [blob_inputs(program, inputs) for inputs in shown]
+        examples = shown_blobs(program, shown)
         with scratch_folder(2 * _bytes_of_constants(program)) as folder:
             traced.save(str(folder / TRACE))
             with pnnx_runner.running_pnnx(folder, examples, options.fp16, files, options.timeout):
@@ -71,7 +72,7 @@ def convert(
                 onnx_files = through_onnx(prepared, options, folder, files.get(ONNX))
                 options.on_step("Running pnnx")
             made = NcnnFiles(folder / _SCRATCH_NAMES[MANIFEST], options.timeout)
-            valid = valid_sizes(prepared.captured, program, prepared.judge.inputs)
+            valid = valid_sizes(prepared.captured, program, prepared.judge.inputs, examples[1:])
             _manifest(prepared, folder, valid).write(made.manifest)
             feed = partial(blob_inputs, program)
             route = Route(

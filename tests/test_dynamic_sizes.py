@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from rule_cases import fixed
@@ -134,3 +135,39 @@ def test_a_torchscript_trace_keeps_its_sizes_dynamic(converts):
 
     traced = torch.jit.trace(model, sequence(8))
     converts(traced, sequence(8), inputs2=sequence(13)).assert_matches(sequence(21))
+
+
+def test_same_padding_follows_the_parity_at_each_level(converts):
+    model = nn.Sequential(*(timm.layers.Conv2dSame(4, 4, kernel, 2) for kernel in (3, 3, 5)))
+    converted = converts(model, torch.randn(1, 4, 32, 32), inputs2=torch.randn(1, 4, 48, 64))
+    for size in ((33, 41), (50, 36), (67, 27)):
+        converted.assert_matches(torch.randn(1, 4, *size))
+    assert len(converted.layers) < 25
+
+
+def in_windows(x, window):
+    x = F.pad(x, (0, 0, 0, window))[:, : -(-x.shape[1] // window) * window]
+    return x.unflatten(1, (-1, window)).mean(2).cumsum(1)
+
+
+def test_a_size_that_is_equal_in_both_examples_stays_dynamic(converts):
+    converted = converts(lambda x: in_windows(x, 8), sequence(18), inputs2=sequence(22))
+    for length in (11, 25, 70):
+        converted.assert_matches(sequence(length))
+
+
+def test_a_size_that_never_varied_is_a_condition(converts):
+    converted = converts(lambda x: in_windows(x, 200), sequence(280), inputs2=sequence(300))
+    converted.assert_matches(sequence(390))
+    with pytest.raises(patcher.UsageError, match="must meet"):
+        converted.ncnn(sequence(401))
+
+
+def test_a_size_is_rounded_down_below_zero(converts):
+    def model(x):
+        half = x[:, ::2]
+        return x[:, : x.shape[1] + (-half.shape[1] // 2)]
+
+    converted = converts(model, sequence(9), inputs2=sequence(14))
+    for length in (6, 11, 16, 21):
+        converted.assert_matches(sequence(length))

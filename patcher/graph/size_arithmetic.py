@@ -57,7 +57,7 @@ def compute_size(expression: sympy.Basic, known: Callable[[sympy.Basic], Any]) -
     if ratio := expression.args if kind in _DIVISIONS + _MODULI else _as_whole_division(expression):
         top, bottom = ratio
         # ncnn's `//` rounds towards zero, so whole steps lift a top such as `-n` above it.
-        lift = -sum(t for t in sympy.Add.make_args(top) if t.is_negative and t.free_symbols)
+        lift = sum(abs(term) for term in sympy.Add.make_args(top) if _may_be_negative(term))
         a, b = (compute_size(part, known) for part in (top + lift * bottom, bottom))
         if kind in _MODULI:
             return a - a // b * b
@@ -65,6 +65,12 @@ def compute_size(expression: sympy.Basic, known: Callable[[sympy.Basic], Any]) -
     if (function := _FUNCTIONS.get(kind)) is None:
         raise Unsupported(f"ncnn cannot compute the size {expression}")
     return function(*(compute_size(part, known) for part in expression.args))
+
+
+def _may_be_negative(term: sympy.Basic) -> bool:
+    """Of itself, that is: `(n - 3) // 2` is negative only for sizes that are too small to use."""
+    products = (part for part in sympy.preorder_traversal(term) if part.is_Mul)
+    return not term.is_nonnegative and any(part.could_extract_minus_sign() for part in products)
 
 
 def _as_whole_division(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None:

@@ -1,17 +1,19 @@
 """Shape inference, with symbols for the sizes that vary, and the conditions on those symbols."""
 
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC, TensorType, map_leaves
+from patcher.graph.ir import SYMBOLIC, TensorType, leaves, map_leaves
 from patcher.graph.layouts import remembered
 from patcher.report.findings import Origin
 from patcher.torch_private import (
@@ -21,6 +23,7 @@ from patcher.torch_private import (
     SymbolicSizes,
     enable_python_dispatcher,
     quiet_fake_errors,
+    schema,
 )
 
 Binding = Mapping[sympy.Symbol, int]
@@ -74,6 +77,12 @@ class Sizes:
     def infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs `op` for the shapes and dtypes of its results alone."""
         args, kwargs = map_leaves(Tensor, self.as_fake, (args, kwargs))
+        if _keeps_shape(op, args, kwargs):
+            # Its decomposition would ask sympy a hundred questions about strides.
+            x, *others = args
+            small = self.fake(TensorType(tuple(n if is_fixed(n) else 2 for n in x.shape), x.dtype))
+            dtype = self.infer(op, (small, *others), kwargs).dtype
+            return self.fake(TensorType(x.shape, dtype))
         return remembered(lambda: self._infer(op, args, kwargs), op, args, kwargs)
 
     def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,6 +102,21 @@ class Sizes:
             if not (isinstance(expression, sympy.Eq) or is_bound):
                 return
         self.conditions.append(Condition(expression, self.locate()))
+
+
+def _keeps_shape(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call maps one dense tensor of dynamic shape to a new one that is like it."""
+    if not (args and isinstance(x := args[0], Tensor)) or is_fixed(*x.shape):
+        return False
+    others = list(leaves((args[1:], kwargs)))
+    if op is torch.ops.aten.batch_norm.default:
+        is_like = is_fixed(x.shape[1])
+    else:
+        is_like = torch.Tag.pointwise in op.tags and not any(isinstance(y, Tensor) for y in others)
+    strides = accumulate(reversed(x.shape[1:]), operator.mul, initial=1)
+    is_dense = is_like and same_sizes(x.stride(), list(strides)[::-1])
+    is_pure = not (schema(op).is_mutable or op.is_view or kwargs)
+    return is_dense and is_pure and len(schema(op).returns) == 1
 
 
 def expression_of(size: Any) -> sympy.Basic:

@@ -12,14 +12,17 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import evaluate
 from patcher.graph.ir import Program, ancestors, leaves, type_of
-from patcher.graph.sizes import Binding, Condition, Sizes, expression_of, is_fixed, substitute
+from patcher.graph.sizes import Binding, Condition, Sizes, is_fixed, substitute
 from patcher.options import FP32_TOLERANCE
 from patcher.report.findings import Finding
 from patcher.sources.subject import Subject, shapes_of
+from patcher.toolchain.shown_sizes import dynamic_sizes
 from patcher.verify.in_torch import reproduces
 from patcher.verify.trials import Trial, shapes_at
 
 aten = torch.ops.aten
+
+Inputs = Sequence[Sequence[torch.Tensor]]
 
 _LARGEST_SIZE = 1 << 24  # beyond which positions are no longer exact in float32
 _LARGEST_PROBE = 1 << 22  # elements in any tensor that is computed to find a bound
@@ -79,14 +82,15 @@ def _fixed_size(subject: Subject, sizes: Sizes, condition: Condition) -> Finding
 
 
 def valid_sizes(
-    captured: Program, lowered: Program, verified: Sequence[Sequence[torch.Tensor]]
+    captured: Program, lowered: Program, verified: Inputs, shown_to_pnnx: Inputs = ()
 ) -> ValidSizes:
     """Each bound is found with the other sizes as they are in a verified trial."""
     sizes = captured.sizes
     bindings = [sizes.bind(shapes_of(inputs)) for inputs in verified]
     free = [s for s in dict.fromkeys(sizes.symbols.values()) if sizes.current(s) == s]
     assumed = [sizes.current(condition.expression) for condition in sizes.conditions]
-    assumed += [sympy.Ge(size, 1) for size in _dynamic_sizes(lowered)]
+    assumed += [sympy.Ge(size, 1) for size in dynamic_sizes(lowered, lowered.live_nodes())]
+    assumed += _never_varied(lowered, bindings + [sizes.bind(shapes_of(x)) for x in shown_to_pnnx])
     assumed = [c for c in dict.fromkeys(assumed) if c.free_symbols]
     bounds = [c for c in assumed if len(c.free_symbols) == 1 and _is_monotonic(c)]
     lookups = list(_lookups_by_position(captured))
@@ -122,10 +126,13 @@ def _is_monotonic(condition: sympy.Basic) -> bool:
     )
 
 
-def _dynamic_sizes(program: Program) -> Iterator[sympy.Basic]:
-    types = leaves([type_of(node) for node in program.live_nodes()])
-    found = {expression_of(s) for t in types for s in t.shape if not is_fixed(s)}
-    return map(program.sizes.current, sorted(found, key=str))
+def _never_varied(program: Program, bindings: Sequence[Binding]) -> Iterator[sympy.Basic]:
+    """pnnx writes a number into a reshape for a size that it saw no other value of."""
+    reshapes = [node for node in program.live_nodes() if node.target is aten.reshape.default]
+    for size in dynamic_sizes(program, reshapes):
+        value, *others = {substitute(size, binding) for binding in bindings}
+        if not others:
+            yield sympy.Eq(size, value)
 
 
 def _lookups_by_position(program: Program) -> Iterator[tuple[Node, int]]:

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.graph.sizes import is_fixed
+from patcher.graph.sizes import as_function, expression_of, is_fixed
 from patcher.lowering.operands import with_size
 from patcher.lowering.rules import spelling
 from patcher.lowering.rules.gather import take_along
 from patcher.plugins import rule
 
 aten = torch.ops.aten
+
+_LONGEST_PERIOD = 1024
 
 
 @spelling(aten.constant_pad_nd)
@@ -34,6 +36,9 @@ def replication_pad(x: Tensor, pad: list[int]) -> Tensor:
 def pad(x: Tensor, amounts: list[int], mode: str = "constant", value: Any = None) -> Tensor:
     if mode != "constant" and value is not None:
         return F.pad(x, amounts, mode)
+    if mode == "constant" and not is_fixed(*amounts) and (most := _bounds(amounts)):
+        most[1::2] = [n + 1 for n in most[1::2]]  # a crop that takes everything is not recorded
+        return _cropped_to(F.pad(x, most, mode, value), amounts, most)
     for dim, before, after in zip(
         range(-1, -x.ndim - 1, -1), amounts[::2], amounts[1::2], strict=False
     ):
@@ -42,6 +47,30 @@ def pad(x: Tensor, amounts: list[int], mode: str = "constant", value: Any = None
         else:
             x = _copied(x, dim, before, after, mode)
     return x
+
+
+def _bounds(amounts: list[int]) -> list[int] | None:
+    """The most that each can be, if none grows with the size, as "same" padding does not."""
+    bounds = []
+    for formula in map(expression_of, amounts):
+        symbols = list(formula.free_symbols)
+        at = as_function(formula, symbols)
+        near, far = (
+            max(at(*[size] * len(symbols)) for size in range(start, start + _LONGEST_PERIOD))
+            for start in (2, 8 * _LONGEST_PERIOD)
+        )
+        if len(symbols) > 1 or far > near:
+            return None
+        bounds.append(max(int(near), 0))
+    # The comparison keeps any size for which the sample misled out of the valid range.
+    return bounds if all(n <= most for n, most in zip(amounts, bounds, strict=True)) else None
+
+
+def _cropped_to(padded: Tensor, amounts: list[int], added: list[int]) -> Tensor:
+    for place in range(0, len(amounts), 2):
+        dim, (before, after) = -1 - place // 2, (added[i] - amounts[i] for i in (place, place + 1))
+        padded = padded.narrow(dim, before, padded.shape[dim] - before - after)
+    return padded
 
 
 def _filled(x: Tensor, dim: int, before: int, after: int, value: Any) -> Tensor:
