@@ -23,6 +23,7 @@ from patcher.sources.pnnx_arguments import apply_pnnx_settings, shapes_from_list
 from patcher.sources.source import Source
 from patcher.toolchain.emit import blob_inputs, trace_program
 from patcher.toolchain.pnnx_runner import input_shape
+from patcher.toolchain.shown_sizes import shown_blobs
 
 PathLike = str | os.PathLike[str]
 
@@ -116,7 +117,7 @@ def trace(
         with prepared(subject, options) as ready:
             ready.verify_in_torch(options)
             traced = trace_program(ready.program, subject.examples[0])
-    ready.report.findings += _changed_inputs(ready)
+    ready.report.findings += _changed_inputs(ready) + _changed_second_shape(ready)
     for finding in ready.report.findings:
         warnings.warn(str(finding), stacklevel=2)
     Adapter(ready).attach(traced)
@@ -173,3 +174,17 @@ def _changed_inputs(ready: Prepared) -> list[Finding]:
         next=f"give pnnx inputshape={input_shape(blob_inputs(ready.program, example))}, or none",
     )
     return [finding] if changed else []
+
+
+def _changed_second_shape(ready: Prepared) -> list[Finding]:
+    if not ready.subject.dynamic_axes:
+        return []
+    given = ready.subject.examples[:2]
+    shown = input_shape(shown_blobs(ready.program, given)[1])
+    finding = Finding(
+        "input-changed",
+        "a size that can vary is equal in both examples, and pnnx would take it for fixed",
+        "warning",
+        next=f"give pnnx inputshape2={shown}",
+    )
+    return [] if shown == input_shape(blob_inputs(ready.program, given[1])) else [finding]

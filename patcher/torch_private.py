@@ -171,6 +171,9 @@ class SymbolicSizes:
         symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
         return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
 
+    def size_of(self, expression: sympy.Basic, example: int) -> Any:
+        return self._env.create_symintnode(expression, hint=example)
+
     def current(self, expression: sympy.Basic) -> sympy.Basic:
         """`expression` with what has since been learnt, such as that two sizes are equal."""
         return self._env.replace(expression)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import patcher
+from patcher.graph.inference import infer
 from patcher.graph.sizes import Sizes
 from patcher.sources.model_files import load_model_file
 from patcher.torch_private import storage_key
@@ -140,9 +141,9 @@ def test_remembered_layouts_are_those_that_fake_tensors_give():
     for _ in range(2):  # inferred, then remembered
         real = torch.ones(4, 6, dtype=torch.int32)
         fake = sizes.as_fake(real)
-        for x, faked in ((real, fake), (real.T, sizes.infer(aten.t.default, (fake,), {}))):
+        for x, faked in ((real, fake), (real.T, infer(sizes, aten.t.default, (fake,), {}))):
             for op, rest in calls:
-                want, got = op(x, *rest), sizes.infer(op, (faked, *rest), {})
+                want, got = op(x, *rest), infer(sizes, op, (faked, *rest), {})
                 assert (got.dtype, got.shape, got.stride()) == (
                     want.dtype,
                     want.shape,

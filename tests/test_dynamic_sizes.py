@@ -1,6 +1,7 @@
 """Sizes that differ between two examples."""
 
 import json
+import math
 
 import pytest
 import timm
@@ -49,6 +50,8 @@ FUNCTIONS = {
     "triangle": lambda x: (x @ x.mT).triu(1),
     "resize": lambda x: F.interpolate(x.mT, x.shape[1] * 3 // 2, mode="linear"),
     "repeat": lambda x: x[:, :1].repeat(1, x.shape[1], 2),
+    "fourier mixing": lambda x: torch.fft.fftn(x, dim=(1, 2), norm="ortho").real,
+    "fourier filter": lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=1) ** 2, x.shape[1], 1),
     "recurrent": lambda x: LSTM(x),
     **{
         f.__name__: f
@@ -156,6 +159,11 @@ def test_a_size_that_is_equal_in_both_examples_stays_dynamic(converts):
         converted.assert_matches(sequence(length))
 
 
+def test_a_trace_names_the_second_shape_that_keeps_it_dynamic():
+    with pytest.warns(UserWarning, match=r"inputshape2=\[1,16,6\]"):
+        patcher.trace(lambda x: in_windows(x, 8), sequence(18), inputs2=sequence(22))
+
+
 def test_a_size_that_never_varied_is_a_condition(converts):
     converted = converts(lambda x: in_windows(x, 200), sequence(280), inputs2=sequence(300))
     converted.assert_matches(sequence(390))
@@ -171,3 +179,19 @@ def test_a_size_is_rounded_down_below_zero(converts):
     converted = converts(model, sequence(9), inputs2=sequence(14))
     for length in (6, 11, 16, 21):
         converted.assert_matches(sequence(length))
+
+
+def test_patches_of_a_strided_map(converts):
+    stem = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, 2, 1))
+    stem.eval().requires_grad_(False)
+
+    def model(x):
+        y = stem(x)
+        rows, columns = (math.ceil(size / 2) for size in y.shape[2:])
+        y = y.reshape(1, 4, rows, 2, columns, 2).permute(0, 1, 3, 5, 2, 4)
+        return y.reshape(1, 4, -1, rows * columns).softmax(-1)
+
+    converted = converts(model, torch.randn(1, 3, 16, 16), inputs2=torch.randn(1, 3, 32, 40))
+    converted.assert_matches(torch.randn(1, 3, 23, 48))
+    with pytest.raises(patcher.UsageError, match="must meet"):
+        converted.ncnn(torch.randn(1, 3, 20, 16))

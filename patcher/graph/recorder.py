@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from patcher.graph.builder import GraphBuilder
+from patcher.graph.inference import infer
 from patcher.graph.ir import SYMBOLIC, TensorType, leaves, map_leaves
 from patcher.graph.operators import functional_form, is_random, written_tensors
 from patcher.graph.sizes import Sizes
@@ -92,7 +93,7 @@ class Recorder(DispatchMode):
         return items if isinstance(result, list) else tuple(items)
 
     def execute(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return self.sizes.infer(op, args, kwargs) if self.fake else op(*args, **kwargs)
+        return infer(self.sizes, op, args, kwargs) if self.fake else op(*args, **kwargs)
 
     def record(self, op: OpOverload, args: Args, kwargs: Kwargs, types: Any) -> Any:
         """Adds the call, whose tensors are given as nodes, and returns the nodes of its results."""

@@ -1,20 +1,17 @@
-"""Shape inference, with symbols for the sizes that vary, and the conditions on those symbols."""
+"""Symbols for the sizes that vary, fake tensors that have them, and the conditions on them."""
 
 import math
-import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC, TensorType, leaves, map_leaves
-from patcher.graph.layouts import remembered
+from patcher.graph.ir import SYMBOLIC, TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import (
     FakeTensor,
@@ -23,7 +20,6 @@ from patcher.torch_private import (
     SymbolicSizes,
     enable_python_dispatcher,
     quiet_fake_errors,
-    schema,
 )
 
 Binding = Mapping[sympy.Symbol, int]
@@ -49,12 +45,15 @@ class Sizes:
 
     @cached_property
     def _torch(self) -> SymbolicSizes:
-        return SymbolicSizes(self._note_condition)
+        return SymbolicSizes(self.note_condition)
 
     def new_size(self, input_index: int, axis: int, example: int) -> Any:
         size = self._torch.new_size(example)
         self.symbols[input_index, axis] = expression_of(size)
         return size
+
+    def size_of(self, expression: sympy.Basic, example: int) -> Any:
+        return self._torch.size_of(expression, example)
 
     def current(self, expression: sympy.Basic) -> sympy.Basic:
         return self._torch.current(expression)
@@ -74,18 +73,7 @@ class Sizes:
     def as_fake(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, FakeTensor) else self.fake(TensorType.of(tensor))
 
-    def infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs `op` for the shapes and dtypes of its results alone."""
-        args, kwargs = map_leaves(Tensor, self.as_fake, (args, kwargs))
-        if _keeps_shape(op, args, kwargs):
-            # Its decomposition would ask sympy a hundred questions about strides.
-            x, *others = args
-            small = self.fake(TensorType(tuple(n if is_fixed(n) else 2 for n in x.shape), x.dtype))
-            dtype = self.infer(op, (small, *others), kwargs).dtype
-            return self.fake(TensorType(x.shape, dtype))
-        return remembered(lambda: self._infer(op, args, kwargs), op, args, kwargs)
-
-    def _infer(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_on_fakes(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._inferring = op
         try:
             with self._torch.fake_mode, enable_python_dispatcher(), quiet_fake_errors():
@@ -93,7 +81,7 @@ class Sizes:
         finally:
             self._inferring = None
 
-    def _note_condition(self, expression: sympy.Basic) -> None:
+    def note_condition(self, expression: sympy.Basic) -> None:
         self.recent_guards.append(expression)
         # Shape inference also asks about strides and about which kernel would run. Of its
         # questions only equalities and the bounds of slices bear on the result.
@@ -104,19 +92,8 @@ class Sizes:
         self.conditions.append(Condition(expression, self.locate()))
 
 
-def _keeps_shape(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the call maps one dense tensor of dynamic shape to a new one that is like it."""
-    if not (args and isinstance(x := args[0], Tensor)) or is_fixed(*x.shape):
-        return False
-    others = list(leaves((args[1:], kwargs)))
-    if op is torch.ops.aten.batch_norm.default:
-        is_like = is_fixed(x.shape[1])
-    else:
-        is_like = torch.Tag.pointwise in op.tags and not any(isinstance(y, Tensor) for y in others)
-    strides = accumulate(reversed(x.shape[1:]), operator.mul, initial=1)
-    is_dense = is_like and same_sizes(x.stride(), list(strides)[::-1])
-    is_pure = not (schema(op).is_mutable or op.is_view or kwargs)
-    return is_dense and is_pure and len(schema(op).returns) == 1
+def example_of(size: Any) -> Any:
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
 
 
 def expression_of(size: Any) -> sympy.Basic:

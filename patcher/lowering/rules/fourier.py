@@ -7,36 +7,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.lowering.operands import require_at_most, require_fixed, result_shape, with_defaults
+from patcher.graph.sizes import is_fixed
+from patcher.lowering.operands import require_at_most, result_shape, with_defaults
 from patcher.lowering.rules import complex_rule
 from patcher.lowering.rules.complex_numbers import join, parts
+from patcher.lowering.rules.creation import as_tensor
 from patcher.plugins import rule
 
 aten = torch.ops.aten
 
 LONGEST = 4096  # a transform's two matrices are 64 MiB each at this length
-_LIMIT = f"a fixed length of at most {LONGEST:,}"
+_LIMIT = f"a length of at most {LONGEST:,}"
 
 
-def _basis(length: int, bins: int, sign: int, scale: float = 1) -> Tensor:
+def _basis(length: int, bins: int, sign: int, scale: Any = 1) -> Tensor:
     """exp(sign 2 pi i t k / length) at [t, k]."""
-    require_fixed(length)
     require_at_most(length, LONGEST, "points in one transform")
     turns = torch.outer(torch.arange(length), torch.arange(bins)) % length
+    if not is_fixed(length):
+        angles = turns / as_tensor(length) * (sign * 2 * math.pi)
+        return join(angles.cos() * scale, angles.sin() * scale)
     angles = turns.double() * (sign * 2 * math.pi / length)
     # Rounding keeps the zeros exact, so that a real bin's phase is PyTorch's.
     return join(*((f(angles).round(decimals=14) * scale) for f in (torch.cos, torch.sin)))
 
 
-def _inverse_basis(length: int, scale: float) -> Tensor:
+def _inverse_basis(length: int, scale: Any) -> Tensor:
     """At [k, t], for the first half of a real signal's spectrum: most bins stand for two."""
     bins = torch.arange(length // 2 + 1)
     weights = torch.where((bins == 0) | (2 * bins == length), 1, 2)
-    return (_basis(length, len(bins), 1, scale) * weights).T
+    return (_basis(length, bins.shape[0], 1, scale) * weights).T
 
 
-def _scale(normalization: int, length: int) -> float:
-    return length ** -(normalization / 2)
+def _scale(normalization: int, length: int) -> Any:
+    count = length if is_fixed(length) else as_tensor(length).float()
+    return count ** -(normalization / 2) if normalization else 1
 
 
 def _transformed(z: Tensor, dim: int, basis: Tensor) -> Tensor:
