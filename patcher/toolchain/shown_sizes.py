@@ -29,21 +29,19 @@ def shown_blobs(program: Program, examples: Sequence[Sequence[Tensor]]) -> list[
     if len(examples) == 1:
         return blobs
     first, second = (program.sizes.bind([x.shape for x in inputs]) for inputs in examples)
-    at_first = {
-        size: substitute(size, first) for size in dynamic_sizes(program, program.live_nodes())
-    }
+    sizes = dynamic_sizes(program, program.live_nodes())
+    at_first = {size: substitute(size, first) for size in sizes}
 
-    def frozen(binding: Binding) -> int:
-        values = [substitute(size, binding) for size in at_first]
-        if min(values, default=1) < 1:
-            return len(values) + 1
-        return sum(a == b for a, b in zip(values, at_first.values(), strict=True))
+    def frozen(binding: Binding) -> set[sympy.Basic]:
+        values = {size: substitute(size, binding) for size in sizes}
+        is_usable = min(values.values(), default=1) > 0
+        return {size for size in sizes if not is_usable or values[size] == at_first[size]}
 
     best: Binding = second
     fewest = frozen(second)
     for binding in _nearby(first, second):
-        if fewest and (count := frozen(binding)) < fewest and not program.sizes.violated(binding):
-            best, fewest = binding, count
+        if fewest and (left := frozen(binding)) < fewest and not program.sizes.violated(binding):
+            best, fewest = binding, left
     if best is not second:
         shapes = [program.sizes.resolve(type_of(node).shape, best) for node in program.inputs]
         blobs[1] = blob_inputs(program, list(map(Tensor.new_zeros, examples[1], shapes)))
@@ -51,7 +49,7 @@ def shown_blobs(program: Program, examples: Sequence[Sequence[Tensor]]) -> list[
 
 
 def _nearby(first: Binding, second: Binding) -> Iterator[Binding]:
-    """Smaller sizes come first, because a table of positions may end just above the examples."""
+    """Smaller sizes come first, because pnnx runs the model on them."""
     larger = {symbol: max(size, first[symbol]) for symbol, size in second.items()}
     for step in (*range(-1, -_FARTHEST_STEP, -1), *range(1, _FARTHEST_STEP)):
         if all(1 < size + step <= _MOST_GROWTH * size for size in larger.values()):

@@ -53,13 +53,14 @@ def _bounds(amounts: list[int]) -> list[int] | None:
     """The most that each can be, if none grows with the size, as "same" padding does not."""
     bounds = []
     for formula in map(expression_of, amounts):
-        symbols = list(formula.free_symbols)
+        if len(symbols := list(formula.free_symbols)) > 1:
+            return None
         at = as_function(formula, symbols)
         near, far = (
             max(at(*[size] * len(symbols)) for size in range(start, start + _LONGEST_PERIOD))
             for start in (2, 8 * _LONGEST_PERIOD)
         )
-        if len(symbols) > 1 or far > near:
+        if far > near:
             return None
         bounds.append(max(int(near), 0))
     # The comparison keeps any size for which the sample misled out of the valid range.
