@@ -4,7 +4,6 @@ import json
 import math
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
 from rule_cases import fixed
@@ -140,8 +139,19 @@ def test_a_torchscript_trace_keeps_its_sizes_dynamic(converts):
     converts(traced, sequence(8), inputs2=sequence(13)).assert_matches(sequence(21))
 
 
+class SameConvolution(nn.Conv2d):
+    """Pads as TensorFlow does, so that the result has ceil(size / stride) places."""
+
+    def forward(self, x):
+        amounts, kernel, stride = [], self.kernel_size[0], self.stride[0]
+        for size in reversed(x.shape[2:]):
+            total = max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
+            amounts += [total // 2, total - total // 2]
+        return super().forward(F.pad(x, amounts))
+
+
 def test_same_padding_follows_the_parity_at_each_level(converts):
-    model = nn.Sequential(*(timm.layers.Conv2dSame(4, 4, kernel, 2) for kernel in (3, 3, 5)))
+    model = nn.Sequential(*(SameConvolution(4, 4, kernel, 2) for kernel in (3, 3, 5)))
     converted = converts(model, torch.randn(1, 4, 32, 32), inputs2=torch.randn(1, 4, 48, 64))
     for size in ((33, 41), (50, 36), (67, 27)):
         converted.assert_matches(torch.randn(1, 4, *size))
