@@ -4,7 +4,6 @@ pnnx knows the batch axis of a few operators, such as convolutions, and spreads 
 through the graph. A mark is an identity that is written as one of them.
 """
 
-import math
 import operator
 
 import torch
@@ -12,10 +11,10 @@ from torch.fx import Node
 
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.ir import Program, constant_of, origin_of, type_of
-from patcher.graph.sizes import is_fixed, is_one
+from patcher.graph.sizes import is_one
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.own_operators import mark_batch_axis
-from patcher.lowering.ranks import MOST_AXES
+from patcher.lowering.ranks import MOST_AXES, size_cost
 
 aten = torch.ops.aten
 
@@ -35,7 +34,7 @@ def mark_batch_axes(program: Program) -> Program:
                 _mark(added)
     for region in _regions(program):
         if any(map(_needs_batch_axis, region)) and not any(map(_is_known, region)):
-            _mark(min(filter(_is_markable, region), key=_cost))
+            _mark(min(filter(_is_markable, region), key=lambda n: size_cost(type_of(n).shape)))
     return program
 
 
@@ -47,11 +46,6 @@ def _is_markable(node: Node) -> bool:
     """Pooling would spoil int32 ids, and takes a real batch only with two more axes."""
     is_float = _is_tensor(node) and type_of(node).dtype == torch.float32
     return is_float and (_is_unit(node) or len(type_of(node).shape) > 2)
-
-
-def _cost(node: Node) -> float:
-    shape = type_of(node).shape
-    return math.prod(shape) if is_fixed(*shape) else math.inf
 
 
 def _is_unit(node: Node) -> bool:

@@ -63,13 +63,14 @@ def _binary(op: Any, a: Tensor, b: Any) -> Any:
         return op(_merged(a, runs), _merged(b, runs)).reshape(shape)
     # The operands take turns to broadcast too often: write out the shortest broadcast.
     gaps = [(run, x) for run in runs for x in (a, b) if is_one(x.shape[run[0]])]
-    run, short = min(gaps, key=lambda gap: _cost([shape[dim] for dim in gap[0]]))
+    run, short = min(gaps, key=lambda gap: size_cost([shape[dim] for dim in gap[0]]))
     wider = [shape[dim] if dim in run else size for dim, size in enumerate(short.shape)]
     widened = at_runtime(short, b if short is a else a).expand(wider)  # a constant would shrink
     return op(*(widened if x is short else x for x in (a, b)))
 
 
-def _cost(sizes: list[int]) -> float:
+def size_cost(sizes: Sequence[int]) -> float:
+    """The number of elements. A dynamic one costs more than any that is fixed."""
     return math.prod(sizes) if is_fixed(*sizes) else math.inf
 
 

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import torch
@@ -77,6 +78,7 @@ def check_images(subject: Subject, target: Target, report: Report) -> None:
     limit = target.limits["image_width"], target.limits["image_height"]
     types = types_of(max(subject.examples, key=lambda inputs: sum(x.numel() for x in inputs)))
 
+    @cache  # the search rounds many sizes to the same one
     def oversized(types: Types) -> list[tuple[Node, Shape, Image, bool]] | None:
         program = probe.run(types)
         if not isinstance(program, Program):

@@ -48,7 +48,7 @@ def check_on_vulkan(
     while pending := [mode for mode in reversed(MODES) if mode not in verdicts]:
         mode = pending[0]
         options.on_step(f"Verifying on Vulkan with {mode.name}")
-        tolerance = options.tolerance_for(options.fp16 or mode.options != _FP32)
+        tolerance = _tolerance(options, mode)
         verdicts[mode] = judge.verdict(files.run(judge.inputs, mode), tolerance)
         if verdicts[mode].failures and rounds and mender:
             inputs, rounds = verdicts[mode].failures[0][0].inputs, rounds - 1
@@ -63,9 +63,9 @@ def check_on_vulkan(
                 stage="ncnn",
                 next=_advice(mode, mender),
             )
-            tolerance = options.tolerance_for(options.fp16 or mode.options != _FP32)
+            tolerance = _tolerance(options, mode)
             layer, before, after = _first_apart(files, trial.inputs, mode, tolerance)
-            step = Step(layer.name, layer.kind, layer.inputs, layer.outputs)
+            step = Step.of(layer)
             findings.append(
                 at_divergence(finding, Divergence(step, origin_of(layer.name), before, after))
             )
@@ -73,6 +73,10 @@ def check_on_vulkan(
     report.targets.append(TargetResult(NAME, f"run on {device}", f"errors: {', '.join(errors)}"))
     if findings:
         raise ExportError(findings)
+
+
+def _tolerance(options: Options, mode: Backend) -> float:
+    return options.tolerance_for(options.fp16 or mode.options != _FP32)
 
 
 def _advice(mode: Backend, mender: Mender | None) -> str:

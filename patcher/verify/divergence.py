@@ -12,6 +12,7 @@ from torch.fx import Node
 from patcher.graph.ir import Program, ancestors, constant_of, origin_of, type_of
 from patcher.graph.views import KEEP_ORDER
 from patcher.report.findings import Origin
+from patcher.toolchain.param import Layer
 from patcher.verify.matching import Matches, error_between, match, node_values
 
 Item = TypeVar("Item", bound=Hashable)
@@ -29,6 +30,10 @@ class Step:
     kind: str
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
+
+    @staticmethod
+    def of(layer: Layer) -> "Step":
+        return Step(layer.name, layer.kind, layer.inputs, layer.outputs)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Route:
 
 def ncnn_run(files: NcnnFiles, inputs: Inputs, backend: Backend = CPU) -> Run:
     manifest = Manifest.read(files.manifest)
-    steps = [Step(layer.name, layer.kind, layer.inputs, layer.outputs) for layer in files.layers]
+    steps = [Step.of(layer) for layer in files.layers]
     values: dict[Hashable, np.ndarray] = dict(files.blobs([inputs], backend)[0].items())
     blobs = ([blob.blob for blob in side] for side in (manifest.inputs, manifest.outputs))
     return Run(steps, values, next(blobs), next(blobs), partial(is_stored_in, files.bin))
