@@ -7,10 +7,10 @@ from patcher.errors import ExportError, PatcherError, Unsupported, UsageError
 from patcher.plugins import module_patch, rule
 
 if TYPE_CHECKING:
-    from patcher.api import check, export, patch, trace
-    from patcher.loader import load
+    from patcher.api.functions import check, export, patch, trace
+    from patcher.api.wrapping import wrapped
+    from patcher.runtime.loader import load
     from patcher.scans.selective import selective_scan
-    from patcher.wrapping import wrapped
 
 __all__ = [
     "ExportError",
@@ -30,13 +30,13 @@ __all__ = [
 
 # Imported on first use, so that `load` and `--help` do not pay for torch.
 _HOMES = {
-    "check": "api",
-    "export": "api",
-    "load": "loader",
-    "patch": "api",
+    "check": "api.functions",
+    "export": "api.functions",
+    "load": "runtime.loader",
+    "patch": "api.functions",
     "selective_scan": "scans.selective",
-    "trace": "api",
-    "wrapped": "wrapping",
+    "trace": "api.functions",
+    "wrapped": "api.wrapping",
 }
 
 

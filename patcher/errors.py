@@ -28,6 +28,11 @@ class ExportError(PatcherError):
         return "\n".join(map(str, errors_first))
 
 
+def raise_errors(report: Report) -> None:
+    if errors := [finding for finding in report.findings if finding.is_error]:
+        raise ExportError(errors)
+
+
 class Unsupported(PatcherError):
     """Raised by a rule to decline a call. The message is the reason that the user reads."""
 

@@ -74,6 +74,15 @@ def quiet_fake_errors() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
+def hint_of(size: Any) -> Any:
+    """The value that a symbolic number has in the example."""
+    return size.node.hint
+
+
+def symbolic_expression(size: Any) -> sympy.Basic:
+    return size.node.expr
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 

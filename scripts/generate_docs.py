@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patcher.lowering.native import NATIVE
-from patcher.lowering.rules import COMPLEX, SPELLING, load_rules
+from patcher.lowering.rules import ALIAS, COMPLEX, load_rules
 from patcher.plugins import MODULE_PATCHES, RULES, Patch, load_plugins
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +66,7 @@ def operators_page() -> str:
     parts.append(table(("Operators", "When they have"), [(names(o), k) for k, o in native.items()]))
     for family, patches in sorted(families.items()):
         rows = [
-            (names(p.targets), "" if p.why == SPELLING else p.why, p.limits, f"`{p.name}`")
+            (names(p.targets), "" if p.why == ALIAS else p.why, p.limits, f"`{p.name}`")
             for p in patches
         ]
         parts += [

@@ -18,8 +18,9 @@ from patcher.capture.state import rolled_back
 from patcher.capture.torchscript import replaying_torchscript
 from patcher.errors import ExportError, summarize
 from patcher.graph.builder import GraphBuilder
-from patcher.graph.ir import Program, TensorType
+from patcher.graph.ir import Program
 from patcher.graph.sizes import Sizes
+from patcher.graph.types import TensorType
 from patcher.plugins import Patch
 from patcher.report.findings import Finding
 from patcher.sources.structure import Structure, tensors_in
@@ -90,10 +91,8 @@ def _fakes(
 
 def _runner(subject: Subject, locator: Locator) -> Callable[..., Any]:
     model: Any = subject.function
-    if subject.is_onnx:
-        from patcher.capture.onnx_replay import replay_onnx  # which is slow to import
-
-        return partial(replay_onnx, model, locator)
+    if subject.is_foreign:
+        return partial(model.replay, partial(setattr, locator, "replaying"))
     return partial(replay_exported, model, locator) if subject.is_exported else model
 
 

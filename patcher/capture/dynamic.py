@@ -10,7 +10,7 @@ from torch import Tensor
 
 from patcher.capture.capture import Captured, capture
 from patcher.errors import UsageError
-from patcher.graph.sizes import Condition
+from patcher.graph.sizes import SizeAssumption
 from patcher.sources.subject import Subject, shapes_of
 
 
@@ -40,7 +40,7 @@ def capture_all_sizes(subject: Subject, disabled: Collection[str]) -> Captured:
     return min(attempts)[-1]
 
 
-def broken_conditions(subject: Subject, captured: Captured) -> list[Condition]:
+def broken_conditions(subject: Subject, captured: Captured) -> list[SizeAssumption]:
     sizes = captured.program.sizes
     bindings = [sizes.bind(shapes_of(example)) for example in subject.examples]
     return list(dict.fromkeys(c for binding in bindings for c in sizes.violated(binding)))

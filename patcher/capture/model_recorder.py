@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from patcher.capture.size_numbers import as_size_formula
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.evaluate import evaluate
-from patcher.graph.ir import Program, TensorType, leaves, map_leaves, origin_of
+from patcher.graph.ir import Program, leaves, map_leaves, origin_of
 from patcher.graph.operators import READ_VALUES, is_sized_by_values
 from patcher.graph.recorder import Args, Kwargs, Recorder
 from patcher.graph.sizes import Sizes
+from patcher.graph.types import TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import OpOverload, storage_key, without_modes
 

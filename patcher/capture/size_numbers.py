@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import TensorType, constant_of, family_of, map_leaves, type_of
+from patcher.graph.ir import constant_of, family_of, map_leaves, type_of
+from patcher.graph.types import TensorType
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:

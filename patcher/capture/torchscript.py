@@ -17,7 +17,8 @@ from torch import Tensor
 
 from patcher.capture.origins import Locator, best_line
 from patcher.capture.size_numbers import ON_NUMBERS
-from patcher.graph.ir import SYMBOLIC, leaves
+from patcher.graph.ir import leaves
+from patcher.graph.types import SYMBOLIC
 from patcher.report.findings import Origin
 from patcher.torch_private import FakeTensor, announce_export, inlined_graph, parse_schema
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from patcher.cli.cache import CachedCheck
+from patcher.cli.dependencies import isolated, recorded_reads
+from patcher.cli.job import Job, configured_jobs, make_job
 from patcher.cli.output import Output
 from patcher.errors import ExportError, UsageError
-from patcher.project.cache import CachedCheck
-from patcher.project.dependencies import isolated, recorded_reads
-from patcher.project.job import Job, configured_jobs, make_job
 from patcher.report.html import page
 from patcher.report.summary import Report
 from patcher.toolchain.files import publish, require_writable, scratch_folder
@@ -34,7 +34,7 @@ def run_jobs(given: Mapping[str, Any], output: Output, work: Work) -> None:
 
 
 def _run(job: Job, output: Output, work: Work) -> None:
-    job = replace(job, options=replace(job.options, on_step=output.step))
+    job = replace(job, spec=replace(job.spec, on_step=output.step))
     with isolated(job.root):
         if job.html:
             if job.html.suffix.lower() not in (".html", ".htm"):
@@ -61,10 +61,10 @@ def reported(work: Work, job: Job) -> Report:
 def cached_check(job: Job) -> Report:
     """With nothing changed, torch is not even imported."""
     cache = CachedCheck(job)
-    runs_on_a_device = any(target.kind in ("vulkan", "mnn") for target in job.options.targets)
+    runs_on_a_device = any(target.runs_here for target in job.spec.targets)
     if not runs_on_a_device and (report := cache.read()):
         return report
-    job.options.on_step("Loading the model")
+    job.spec.on_step("Loading the model")
     from patcher.cli.work import check_job
 
     with recorded_reads() as paths:

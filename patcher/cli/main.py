@@ -8,10 +8,10 @@ import typer
 from typer import Argument, Option
 
 from patcher.cli import parameters as p
+from patcher.cli.dependencies import isolated
+from patcher.cli.job import Job, make_job
 from patcher.cli.jobs import cached_check, run_jobs, set_options
 from patcher.cli.output import Output
-from patcher.project.dependencies import isolated
-from patcher.project.job import Job, make_job
 from patcher.report.summary import Report
 
 app = typer.Typer(
@@ -27,7 +27,7 @@ _REPEATS_IN_VERIFY = 3
 
 
 def _work(job: Job) -> ModuleType:
-    job.options.on_step("Loading the model")
+    job.spec.on_step("Loading the model")
     from patcher.cli import work
 
     return work
@@ -115,7 +115,7 @@ def verify(
     github: p.GitHub = False,
     as_json: p.AsJson = False,
 ) -> None:
-    """Judge ncnn files made by any route, and find the first layer that diverges."""
+    """TestSet ncnn files made by any route, and find the first layer that diverges."""
     given = set_options(locals())
     with Output(as_json, github) as shown:
         run_jobs(given, shown, lambda job: _work(job).verify_job(job, ncnn))
@@ -170,6 +170,16 @@ def patches(as_json: p.AsJson = False) -> None:
         from patcher.cli.patches import list_patches
 
         list_patches(shown)
+
+
+@app.command("setup-arm")
+def setup_arm(as_json: p.AsJson = False) -> None:
+    """Set up the emulator for --target ncnn-arm, in your cache folder."""
+    with Output(as_json) as shown:
+        from patcher.toolchain.emulator import set_up
+
+        folder = set_up(shown.step)
+        shown.add_result({"folder": folder}, f"The emulator is in {folder}")
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ _STYLES = {
     r"\berror(\[[\w-]+\]|:)|(?m:^Failed with.*)": "bold red",
     r"\bwarning\[[\w-]+\]": "bold yellow",
     r"(?m)^(Verified|No errors).*": "bold green",
-    r"(?m)^((Patched|Targets|Wrote):|== .*)": "bold",
+    r"(?m)^((Patched|On a phone|Targets|Wrote):|== .*)": "bold",
 }
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from patcher.profiles import target_names
+from patcher.targets.profiles import target_names
 
 _KINDS = "model.pt, model.pt2, model.onnx, file.py:name, package.module:name, hf:NAME or timm:NAME"
 

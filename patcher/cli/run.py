@@ -6,11 +6,11 @@ import traceback
 import warnings
 from pathlib import Path
 
+from patcher.api.wrapping import wrapped_and_observed
 from patcher.cli.output import Output
 from patcher.errors import ExportError, PatcherError, UsageError, summarize
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
-from patcher.wrapping import wrapped_and_observed
 
 
 def run_script(script: Path, arguments: list[str], output: Output) -> None:

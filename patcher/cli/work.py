@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from patcher.capture.state import borrowed
-from patcher.checking import check_model
-from patcher.conversion import convert, plan_files
-from patcher.errors import ExportError, UsageError
-from patcher.foreign_files import verify_files
-from patcher.project.job import Job
+from patcher.cli.job import Job
+from patcher.errors import ExportError
+from patcher.pipeline.check import check_model
+from patcher.pipeline.convert import convert
+from patcher.pipeline.loading import load_source
+from patcher.pipeline.verify import verify_files
+from patcher.pipeline.writing import plan_files
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
 from patcher.shapes.axes import AxisRule, axis_rules
@@ -17,7 +19,6 @@ from patcher.shapes.diagnosis import diagnose
 from patcher.shapes.examples import subject_for, written_all
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.arrays import read_arrays
-from patcher.sources.model_names import load_source
 from patcher.sources.pnnx_arguments import apply_pnnx_settings
 from patcher.sources.source import Source
 from patcher.sources.subject import Subject
@@ -46,43 +47,29 @@ def convert_job(job: Job) -> Report:
     folder = job.output or (source.file.parent if source.file else Path())
     stem = job.name.replace("/", "_") or source.stem
     files = plan_files(folder, stem, job.settings.paths, source.file, job.onnx)
-    ready, _ = convert(_subject(source, job), job.options, files, notes)
-    return ready.report
+    return convert(_subject(source, job), job.spec, files, notes).report
 
 
 def check_job(job: Job) -> Report:
     source, notes = _load(job)
-    report = check_model(_subject(source, job), job.options)
+    report = check_model(_subject(source, job), job.spec)
     report.findings += notes
     return report
 
 
 def verify_job(job: Job, param: Path) -> Report:
-    subject, options = _subject(_load(job)[0], job), job.options
-    report = verify_files(subject, param, options)
-    if others := options.other_runtimes:
-        checked = check_model(subject, replace(options, targets=others))
-        report.findings += checked.findings
-        report.targets += checked.targets
-    return report
+    return verify_files(_subject(_load(job)[0], job), param, job.spec)
 
 
 def onnx_job(job: Job, out: Path, method: str, chunk_size: int | None, stub: bool) -> Report:
-    from patcher.onnx_rewrite import rewrite
-    from patcher.sources.onnx_inputs import load_onnx_file
-    from patcher.targets.pulsar2 import check_operators
+    from patcher.onnx.inputs import load_onnx_file
+    from patcher.onnx.rewrite import ScanOptions, plan_onnx_files
+    from patcher.pipeline.rewrite_onnx import rewrite_file
 
-    if others := [target.name for target in job.options.targets if target.kind != "pulsar2"]:
-        raise UsageError(f"`onnx` takes the pulsar2 targets; use `check` for {others[0]}")
     source = _with_arrays(load_onnx_file(Path(job.model)), job)
-    rewrite.plan_onnx_files(source.model, Path(job.model), out)
-    subject, scans = _subject(source, job), rewrite.ScanOptions(method, chunk_size, stub)
-    rewritten = rewrite.rewrite_onnx(source.model, subject, scans, job.options)
-    for target in job.options.targets:
-        check_operators(rewritten.model, target, rewritten.report, rewritten.added)
-    if rewritten.report.ok:
-        rewrite.verify_and_write(source.model, subject, rewritten, out, job.options)
-    return rewritten.report
+    plan_onnx_files(source.model, Path(job.model), out)
+    scans = ScanOptions(method, chunk_size, stub)
+    return rewrite_file(source.model, _subject(source, job), scans, job.spec, out)
 
 
 def shapes_job(job: Job) -> tuple[dict[str, Any], str]:
@@ -109,5 +96,8 @@ def shapes_job(job: Job) -> tuple[dict[str, Any], str]:
 def _in_words(rule: AxisRule, names: list[str]) -> str:
     others = " and ".join(f"axis {dim} of {names[index]}" for index, dim in rule.tied_to)
     parts = [f"tied to {others}" if others else rule.kind]
-    parts += [f"a multiple of {rule.multiple}"] * (rule.multiple > 1)
-    return ", ".join(parts + [f"at most {rule.most}"] * bool(rule.most))
+    if rule.multiple > 1:
+        parts.append(f"a multiple of {rule.multiple}")
+    if rule.most:
+        parts.append(f"at most {rule.most}")
+    return ", ".join(parts)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from patcher.graph.ir import TensorType
+from patcher.graph.types import TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import storage_key
 

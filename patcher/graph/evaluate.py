@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.ir import SYMBOLIC, Program, ancestors, constant_of, map_leaves
+from patcher.graph.ir import Program, ancestors, constant_of, map_leaves
 from patcher.graph.sizes import expression_of, substitute
+from patcher.graph.types import SYMBOLIC
 
 StandIns = Mapping[Any, Callable[..., Any]]  # what to run in place of an operator
 

@@ -13,9 +13,10 @@ import sympy
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import TensorType, leaves, map_leaves
+from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.layouts import remembered
 from patcher.graph.sizes import Sizes, example_of, expression_of, is_fixed, same_sizes
+from patcher.graph.types import TensorType
 from patcher.torch_private import OpOverload, schema, storage_key
 
 aten = torch.ops.aten

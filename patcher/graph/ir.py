@@ -6,34 +6,19 @@ constant carries its value, and a size that varies stands in the arguments as a 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from patcher.graph.sizes import Sizes
 from patcher.report.findings import Origin
-
-if TYPE_CHECKING:
-    from patcher.graph.sizes import Sizes
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-@dataclass(frozen=True)
-class TensorType:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(tensor: Tensor) -> "TensorType":
-        return TensorType(tuple(tensor.shape), tensor.dtype)
 
 
 @dataclass(frozen=True)
 class Program:
     graph: Graph
-    sizes: "Sizes"
+    sizes: Sizes
 
     @property
     def inputs(self) -> list[Node]:

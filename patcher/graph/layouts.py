@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC, leaves
+from patcher.graph.ir import leaves
+from patcher.graph.types import SYMBOLIC
 from patcher.torch_private import OpOverload, fake_with_layout, is_plain_fake, schema, storage_key
 
 _MOST_REMEMBERED = 20_000

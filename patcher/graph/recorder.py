@@ -13,9 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.inference import infer
-from patcher.graph.ir import SYMBOLIC, TensorType, leaves, map_leaves
+from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.operators import functional_form, is_random, written_tensors
 from patcher.graph.sizes import Sizes
+from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.graph.views import View
 from patcher.torch_private import DispatchMode, OpOverload, storage_key
 

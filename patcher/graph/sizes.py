@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC, TensorType
+from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import (
     FakeTensor,
@@ -19,14 +19,16 @@ from patcher.torch_private import (
     PythonPrinter,
     SymbolicSizes,
     enable_python_dispatcher,
+    hint_of,
     quiet_fake_errors,
+    symbolic_expression,
 )
 
 Binding = Mapping[sympy.Symbol, int]
 
 
 @dataclass(frozen=True)
-class Condition:
+class SizeAssumption:
     """Something that the code at `origin` took to be true of the sizes."""
 
     expression: sympy.Basic
@@ -38,7 +40,7 @@ class Sizes:
 
     def __init__(self) -> None:
         self.symbols: dict[tuple[int, int], sympy.Symbol] = {}  # by input and axis
-        self.conditions: list[Condition] = []
+        self.conditions: list[SizeAssumption] = []
         self.recent_guards: deque[sympy.Basic] = deque(maxlen=4)  # with those left out above
         self.locate: Callable[[], Origin] = Origin
         self._inferring: OpOverload | None = None
@@ -64,7 +66,7 @@ class Sizes:
     def resolve(self, shape: Sequence[Any], binding: Binding) -> tuple[int, ...]:
         return tuple(substitute(self.current(expression_of(size)), binding) for size in shape)
 
-    def violated(self, binding: Binding) -> list[Condition]:
+    def violated(self, binding: Binding) -> list[SizeAssumption]:
         return [c for c in self.conditions if not substitute(c.expression, binding)]
 
     def fake(self, tensor_type: TensorType) -> Tensor:
@@ -89,15 +91,15 @@ class Sizes:
             is_bound = op.is_view and not expression.has(sympy.Ne)
             if not (isinstance(expression, sympy.Eq) or is_bound):
                 return
-        self.conditions.append(Condition(expression, self.locate()))
+        self.conditions.append(SizeAssumption(expression, self.locate()))
 
 
 def example_of(size: Any) -> Any:
-    return size.node.hint if isinstance(size, SYMBOLIC) else size
+    return hint_of(size) if isinstance(size, SYMBOLIC) else size
 
 
 def expression_of(size: Any) -> sympy.Basic:
-    return size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+    return symbolic_expression(size) if isinstance(size, SYMBOLIC) else sympy.sympify(size)
 
 
 def is_fixed(*sizes: Any) -> bool:

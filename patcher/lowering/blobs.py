@@ -7,8 +7,9 @@ import torch
 from torch.fx import Node
 
 from patcher.graph.builder import GraphBuilder
-from patcher.graph.ir import Program, TensorType, origin_of, type_of
+from patcher.graph.ir import Program, origin_of, type_of
 from patcher.graph.sizes import is_empty
+from patcher.graph.types import TensorType
 from patcher.lowering.operands import without_ones
 from patcher.lowering.ranks import MOST_AXES
 from patcher.report.findings import Finding

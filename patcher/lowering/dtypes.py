@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.ir import Program, TensorType, constant_of, map_leaves, type_of
+from patcher.graph.ir import Program, constant_of, map_leaves, type_of
+from patcher.graph.types import TensorType
 from patcher.lowering.native import Kind
 from patcher.lowering.operands import node_of
 from patcher.lowering.operators import Handlers

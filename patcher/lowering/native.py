@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC
 from patcher.graph.sizes import is_empty, is_fixed, is_one
+from patcher.graph.types import SYMBOLIC
 from patcher.lowering.operands import is_constant
 from patcher.lowering.own_operators import recurrent, relabel
 from patcher.lowering.special_values import holds_infinity, holds_zeros

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import TensorType, leaves, type_of
+from patcher.graph.ir import leaves, type_of
 from patcher.graph.sizes import expression_of, is_fixed, is_one
+from patcher.graph.types import TensorType
 from patcher.lowering.rewriter import ACTIVE
 
 

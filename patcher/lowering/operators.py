@@ -9,12 +9,13 @@ from typing import Any
 from torch.fx import Node
 
 from patcher.errors import Unsupported, summarize
-from patcher.graph.ir import Program, TensorType, leaves, origin_of, type_of
+from patcher.graph.ir import Program, leaves, origin_of, type_of
 from patcher.graph.operators import is_random
 from patcher.graph.recorder import Args, Kwargs
+from patcher.graph.types import TensorType
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.rewriter import Rewriter, fingerprint
-from patcher.lowering.rules import COMPLEX, SPELLING
+from patcher.lowering.rules import ALIAS, COMPLEX
 from patcher.lowering.simplify import SIMPLIFICATIONS
 from patcher.plugins import RULES, Patch
 from patcher.report.findings import Finding
@@ -73,7 +74,7 @@ class Lowerer(Rewriter):
             advice = "draw them outside, and pass them as an input"
             return self._give_up(*call, "; ".join(reasons) or why, advice)
         for function in () if reasons else decompositions(op):
-            patch = Patch(function, (), SPELLING if op.is_view else DECOMPOSED)
+            patch = Patch(function, (), ALIAS if op.is_view else DECOMPOSED)
             key = function.__qualname__ if hasattr(function, "__qualname__") else "", shapes
             if result := self._attempt(patch, key, call, [], name=str(op.overloadpacket)):
                 return result
@@ -104,7 +105,7 @@ class Lowerer(Rewriter):
         if key in self._running:  # it has led back to the very call that it replaces
             return None
         outer = self._application
-        if outer is None and patch.why != SPELLING:  # the rules that it relies on go unreported
+        if outer is None and patch.why != ALIAS:  # the rules that it relies on go unreported
             self._application = _Application(name or patch.name, patch.why)
         self._running.append(key)
         try:

@@ -74,5 +74,6 @@ def _recurrent_shapes(
     (batch, steps, _), directions = x.shape, 1 + bidirectional
     hidden, projected = _widths(weights, kind)
     shapes = [(batch, steps, directions * projected), (batch, directions, projected)]
-    shapes += [(batch, directions, hidden)] * (kind == "LSTM")
+    if kind == "LSTM":
+        shapes.append((batch, directions, hidden))
     return [x.new_empty(shape) for shape in shapes]

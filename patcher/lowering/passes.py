@@ -18,7 +18,7 @@ from patcher.report.summary import AppliedPatch
 
 
 @dataclass(frozen=True)
-class Lowered:
+class Lowering:
     """`program` is fit to emit only if there are no findings."""
 
     program: Program
@@ -26,16 +26,16 @@ class Lowered:
     findings: list[Finding]
 
 
-def lower(program: Program, disabled: Collection[str] = ()) -> Lowered:
+def lower(program: Program, disabled: Collection[str] = ()) -> Lowering:
     load_rules()
     scans = 0
     if recurrences.NAME not in disabled:
         program, scans = recurrences.replace_recurrences(program)
     program = Lowerer(program, disabled, {}).run()
-    applied = [AppliedPatch(recurrences.NAME, recurrences.WHY, scans)] * bool(scans)
+    applied = [AppliedPatch(recurrences.NAME, recurrences.WHY, scans)] if scans else []
     applied += applied_rules(program)
     if findings := unconverted(program):
-        return Lowered(program, applied, findings)
+        return Lowering(program, applied, findings)
 
     def rewrite(program: Program, handlers: Handlers) -> Program:
         program = Lowerer(program, disabled, handlers).run()
@@ -49,4 +49,4 @@ def lower(program: Program, disabled: Collection[str] = ()) -> Lowered:
     program = rewrite(program, ADD_BATCH_AXIS)
     program = separate_outputs(program)
     program = mark_batch_axes(program)
-    return Lowered(program, applied, findings)
+    return Lowering(program, applied, findings)

@@ -11,19 +11,11 @@ from torch.fx import Node
 
 from patcher.errors import Unsupported
 from patcher.graph.builder import GraphBuilder
-from patcher.graph.ir import (
-    SYMBOLIC,
-    Program,
-    TensorType,
-    constant_of,
-    leaves,
-    map_leaves,
-    origin_of,
-    type_of,
-)
+from patcher.graph.ir import Program, constant_of, leaves, map_leaves, origin_of, type_of
 from patcher.graph.operators import is_random
 from patcher.graph.recorder import Args, Kwargs, Recorder
 from patcher.graph.sizes import expression_of, is_empty, is_fixed, settle
+from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.lowering.own_operators import relabel
 from patcher.report.findings import Origin
 from patcher.torch_private import OpOverload, whole_operators

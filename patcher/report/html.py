@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from patcher.report.findings import Finding
-from patcher.report.summary import LayerRecord, Report
+from patcher.report.summary import LayerRecord, PrecisionSummary, Report
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 880, 240, 56, 28, 14
 _FP16_LARGEST = 65504
@@ -44,6 +44,7 @@ def page(title: str, report: Report) -> str:
                 ("Target", "How", "Result"), [(t.name, t.method, t.summary) for t in report.targets]
             ),
         ),
+        ("Precision", _precision(report.precision) if report.precision else ""),
         (
             "Patches applied",
             _table(("Patch", "Uses", "Why"), [(p.name, p.count, p.why) for p in report.patches]),
@@ -64,6 +65,13 @@ def page(title: str, report: Report) -> str:
 
 def _finding(finding: Finding) -> str:
     return f'<pre class="{finding.severity}">{escape(str(finding))}</pre>'
+
+
+def _precision(precision: PrecisionSummary) -> str:
+    rows = [(layer.name, layer.kind, layer.module, layer.reason) for layer in precision.in_fp32]
+    table = _table(("Layer", "Type", "Module", "In fp32 because"), rows)
+    details = f"<details><summary>{len(rows)} layers</summary>{table}</details>" if rows else ""
+    return f"<p>{escape(precision.headline)}. {escape(precision.evidence)}.</p>{details}"
 
 
 def _output_rows(report: Report) -> list[tuple[str, ...]]:
@@ -138,6 +146,7 @@ def _plot(
             where = f'x="{x(place)}" y="{_TOP}" text-anchor="middle"'
             parts.append(f"<text {where}>&times;<title>{escape(about)}</title></text>")
         else:
-            where = f'class="{"over" * (value > limit)}" cx="{x(place)}" cy="{y(value)}" r="3"'
+            style = "over" if value > limit else ""
+            where = f'class="{style}" cx="{x(place)}" cy="{y(value)}" r="3"'
             parts.append(f"<circle {where}><title>{escape(about)}: {value:.2g}</title></circle>")
     return f'<svg role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'

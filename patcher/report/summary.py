@@ -1,10 +1,14 @@
 """The record of one run."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from patcher.report.findings import Finding, Origin, has_errors
+
+_REASONS_SHOWN = 6  # in the terminal; the page, the manifest and the JSON have every layer
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,44 @@ class LayerRecord:
     scale: float
 
 
+@dataclass(frozen=True)
+class KeptLayer:
+    name: str
+    kind: str
+    module: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PrecisionSummary:
+    """How the files compute under ncnn's default options, on ARM and on Vulkan."""
+
+    fp16_share: float  # of the multiply-adds
+    in_fp32: list[KeptLayer]
+    predicted_error: float
+    evidence: str  # what was run, and what was only predicted
+
+    @property
+    def headline(self) -> str:
+        if not self.in_fp32:
+            return "Every layer may compute in fp16"
+        share = math.floor(self.fp16_share * 1000) / 10
+        return (
+            f"{share:g}% of the multiply-adds stay in fp16, and {len(self.in_fp32)} layers in fp32"
+        )
+
+    def lines(self) -> list[str]:
+        by_reason = defaultdict(list)
+        for layer in self.in_fp32:
+            by_reason[layer.reason].append(layer.name)
+        reasons = [f"{_some_of(names)} kept in fp32: {why}" for why, names in by_reason.items()]
+        return [self.headline, *reasons[:_REASONS_SHOWN], self.evidence]
+
+
+def _some_of(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+
+
 @dataclass
 class Report:
     findings: list[Finding] = field(default_factory=list)
@@ -51,6 +93,7 @@ class Report:
     repeats: int = 0
     runner: str = "ncnn"
     files: list[Path] = field(default_factory=list)
+    precision: PrecisionSummary | None = None
 
     @staticmethod
     def of_check(stored: dict[str, Any]) -> "Report":
@@ -71,13 +114,13 @@ class Report:
     @property
     def verdict(self) -> str:
         if count := sum(finding.is_error for finding in self.findings):
-            return f"Failed with {count} error{'s' * (count > 1)}"
+            return f"Failed with {count} error{'s' if count > 1 else ''}"
         if not self.errors:
             return "No errors found; pnnx and ncnn were not run"
-        repeats = f", and {self.repeats} times over on one thread and on several" * bool(
-            self.repeats
-        )
-        return f"Verified in {self.runner} on {self.trials} sets of inputs{repeats}"
+        verified = f"Verified in {self.runner} on {self.trials} sets of inputs"
+        if self.repeats:
+            return f"{verified}, and {self.repeats} times over on one thread and on several"
+        return verified
 
     def __str__(self) -> str:
         lines = [str(finding) for finding in sorted(self.findings, key=lambda f: not f.is_error)]
@@ -87,10 +130,12 @@ class Report:
                 "Patched:",
                 *(f"  {p.name:<{width}}  x{p.count:<4} {p.why}" for p in self.patches),
             ]
+        if self.precision and self.ok:
+            lines += ["On a phone:", *(f"  {line}" for line in self.precision.lines())]
         if self.targets:
             lines += ["Targets:", *(f"  {t.name} ({t.method}): {t.summary}" for t in self.targets)]
         errors = self.errors if self.ok else []
-        lines.append(self.verdict + ":" * bool(errors))
+        lines.append(f"{self.verdict}:" if errors else self.verdict)
         width = max((len(output.name) for output in errors), default=0)
         for output in errors:
             limit = f"tolerance {output.tolerance:g}" if output.tolerance else "exact"

@@ -7,8 +7,8 @@ import sympy
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import TensorType
 from patcher.graph.sizes import substitute
+from patcher.graph.types import TensorType
 from patcher.report.findings import Finding
 from patcher.shapes.guesses import Guess
 from patcher.shapes.probe import Failure, Probe, Types, types_of, with_sizes

@@ -11,7 +11,7 @@ from torch import Tensor
 from patcher.capture.reference import run_reference
 from patcher.capture.state import borrowed, rolled_back
 from patcher.errors import ExportError, UsageError
-from patcher.graph.ir import TensorType
+from patcher.graph.types import TensorType
 from patcher.plugins import load_plugins
 from patcher.shapes.diagnosis import diagnose, written
 from patcher.shapes.probe import Axis, Probe, Types, with_sizes

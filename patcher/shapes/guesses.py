@@ -67,7 +67,9 @@ def solved_sizes(types: Types, failure: Failure, open_axes: Set[Axis]) -> Iterat
         if not guard.free_symbols <= now.keys():
             continue
         symbols = sorted(guard.free_symbols, key=str)
-        groups = [[s] for s in symbols] + [symbols] * (len(symbols) > 1)  # a square image, say
+        groups = [[s] for s in symbols]
+        if len(symbols) > 1:  # a square image, say
+            groups.append(symbols)
         for group in groups:
             axes = [axis for axis, size in failure.sizes.items() if size in group]
             for size in _flipping(guard, group, now, known) if open_axes >= set(axes) else ():
@@ -103,6 +105,7 @@ def mentioned_sizes(types: Types, failure: Failure, open_axes: Set[Axis]) -> Ite
     for index, dim in sorted(open_axes):
         present = types[index].shape[dim]
         others = [each.shape[dim] for each in types if len(each.shape) > dim]
-        gaps = [present + a - b for a in numbers for b in numbers if b >= present] * (present == 1)
-        for size in [*others, *numbers * (present in numbers or present == 1), *gaps]:
+        named = numbers if present in numbers or present == 1 else []
+        gaps = [1 + a - b for a in numbers for b in numbers if b >= 1] if present == 1 else []
+        for size in [*others, *named, *gaps]:
             yield Guess(with_sizes(types, {(index, dim): size}))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from patcher.capture.capture import CaptureError, capture
 from patcher.errors import ExportError
-from patcher.graph.ir import Program, TensorType
+from patcher.graph.ir import Program
 from patcher.graph.sizes import expression_of
+from patcher.graph.types import TensorType
 from patcher.report.findings import Finding
 from patcher.sources.example_values import example_values
 from patcher.sources.subject import Subject

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from patcher.graph.ir import TensorType
+from patcher.graph.types import TensorType
 
 WIDEST_BOUND = 10
 

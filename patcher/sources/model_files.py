@@ -6,6 +6,7 @@ import pickle
 import warnings
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from unittest import mock
@@ -29,17 +30,20 @@ _STORAGE_DTYPES = {
 }  # fmt: skip
 
 
-def load_model_file(path: Path) -> Source:
+def is_onnx_file(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(9)
+        return start[:1] == _ONNX_START and start[8:] != b"{"  # which safetensors has there
+    return False
+
+
+def load_torch_file(path: Path) -> Source:
     try:
         with path.open("rb") as file:
             start = file.read(64)
         members = _members(path) if start.startswith(b"PK") else {}
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if start[:1] == _ONNX_START and start[8:9] != b"{":
-        from patcher.sources.onnx_inputs import load_onnx_file  # which is slow to import
-
-        return load_onnx_file(path)
     if "constants.pkl" not in members and "archive_format" not in members:
         raise UsageError(f"{path} is {_describe(start, members)}")
     _declare_operators(path)

@@ -13,11 +13,11 @@ from torch import nn
 
 from patcher.errors import PatcherError, UsageError, nearest_hint, summarize
 from patcher.sources.hubs import from_hugging_face, from_timm
-from patcher.sources.model_files import load_model_file
 from patcher.sources.source import Source
 
 
-def load_source(name: str, trust_remote_code: bool = False) -> Source:
+def load_named(name: str, trust_remote_code: bool) -> Source | None:
+    """None if the name is a file's."""
     place, _, member = name.rpartition(":")
     if Path(name).suffix == ".py":
         raise UsageError(f"name the model in the file too, as in {name}:build_model")
@@ -32,7 +32,7 @@ def load_source(name: str, trust_remote_code: bool = False) -> Source:
         raise
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot load {name}: {summarize(error)}") from error
-    return load_model_file(Path(name))
+    return None
 
 
 def _import(place: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """What is being converted: a model of any kind, with its example inputs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,10 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from patcher.errors import UsageError
-from patcher.graph.ir import TensorType
+from patcher.graph.types import TensorType
+from patcher.report.findings import Origin
 from patcher.sources.arguments import Arguments
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+class ForeignModel(nn.Module, ABC):
+    """A model in another format. Calling it runs that format's own runtime, as the reference."""
+
+    @abstractmethod
+    def replay(self, at: Callable[[Origin | None], None], *args: Any, **kwargs: Any) -> Any:
+        """The same call in PyTorch's operators, for capture. It tells `at` where it is."""
 
 
 class Subject:
@@ -28,7 +38,7 @@ class Subject:
         keep_dtypes: bool = False,
     ) -> None:
         self.is_exported = isinstance(model, torch.export.ExportedProgram)
-        self.is_onnx = type(model).__module__ == "patcher.sources.onnx_files"
+        self.is_foreign = isinstance(model, ForeignModel)
         if self.is_exported:
             model = model.module()
         if not callable(model) or isinstance(model, type):

@@ -5,23 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.evaluate import values_of
 from patcher.graph.ir import Program, constant_of, family_of, map_leaves, origin_of
+from patcher.net.limits import LARGEST, scale_of, value_problem
 from patcher.report.findings import Finding, merge_repeats
-from patcher.verify.compare import scale_of
 
 aten = torch.ops.aten
 
-LARGEST = 65504.0
-_LARGEST_WHOLE = 2048
-_SMALLEST_SCALE = 3e-6  # fp16's steps of 6e-8 are 1% of this
-_SMALLEST_NORMAL = 2.0**-14
-_MOST_LOST = 0.01
 _PRODUCTS = {
     aten.addmm, aten.bmm, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_transpose1d,
     aten.conv_transpose2d, aten.conv_transpose3d, aten.convolution, aten.linear, aten.matmul,
@@ -42,34 +36,8 @@ class Risk:
         return Finding("fp16", message, "warning", origin_of(self.node), why, advice)
 
 
-def _range_problem(values: np.ndarray) -> str:
-    scale = scale_of(values)
-    if scale > LARGEST:
-        return f"reaches {scale:.3g}, and fp16 ends at {LARGEST:.0f}"
-    return (
-        f"stays below {scale:.2g}, where fp16 has few digits" if 0 < scale < _SMALLEST_SCALE else ""
-    )
-
-
-def weight_problem(values: np.ndarray) -> str:
-    """pnnx stores whatever is below fp16's normal numbers as zero."""
-    scale = max(values.max(initial=0), -values.min(initial=0))
-    if not 0 < scale < 100 * _SMALLEST_NORMAL:
-        return _range_problem(values) if scale > LARGEST else ""
-    lost = np.linalg.norm(values[np.abs(values) < _SMALLEST_NORMAL]) / np.linalg.norm(values)
-    return f"is so small that fp16 loses {lost:.0%} of it" if lost > _MOST_LOST else ""
-
-
-def value_problem(values: np.ndarray) -> str:
-    scale = scale_of(values)
-    is_whole = _LARGEST_WHOLE < scale <= LARGEST and np.array_equal(values, np.trunc(values))
-    if is_whole and not np.array_equal(values.astype(np.float16), values):
-        return f"holds whole numbers up to {scale:.0f}, which fp16 rounds past {_LARGEST_WHOLE}"
-    return _range_problem(values)
-
-
 def weight_risks(program: Program) -> list[Risk]:
-    """Of the weights that pnnx stores as fp16."""
+    """Of the weights that can be stored as fp16."""
     layers = _PRODUCTS | {aten.embedding, torch.ops.pnnx_patcher.recurrent}
     return [
         Risk(node, "weight", problem)
@@ -77,7 +45,7 @@ def weight_risks(program: Program) -> list[Risk]:
         if family_of(node) in layers
         for weight in map(constant_of, node.all_input_nodes)
         if weight is not None and weight.ndim > 1
-        if (problem := weight_problem(weight.float().numpy()))
+        if (problem := value_problem(weight.float().numpy()))
     ]
 
 
@@ -93,7 +61,8 @@ def half_risks(program: Program, inputs: Sequence[Tensor]) -> list[Risk]:
             spoilt.add(node)
         elif (bound := _partial_sums(node, operands, value)) > LARGEST:
             problem = f"may reach {bound:.3g} on the way, and fp16 ends at {LARGEST:.0f}"
-            risks += [Risk(node, "accumulation", problem)] * spoilt.isdisjoint(node.all_input_nodes)
+            if spoilt.isdisjoint(node.all_input_nodes):
+                risks.append(Risk(node, "accumulation", problem))
     return risks
 
 

@@ -1,21 +1,22 @@
 """Checks each tensor against an OpenCL device's largest image, by each runtime's own layout."""
 
-import math
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, TensorType, constant_of, family_of, origin_of, type_of
-from patcher.profiles import Target
+from patcher.graph.ir import Program, constant_of, family_of, origin_of, type_of
+from patcher.graph.types import TensorType
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
 from patcher.shapes.probe import Axis, Probe, Types, types_of, with_sizes
 from patcher.sources.subject import Subject
+from patcher.targets.half_precision import half_risks, risk_findings
+from patcher.targets.target import ModelForms, Target
 
 aten = torch.ops.aten
 
@@ -26,56 +27,31 @@ _KERNEL_USERS = {aten.conv1d, aten.conv2d, aten.convolution, aten._convolution, 
 _NEAREST_VALID = 64
 
 
-def _quarter(channels: int) -> int:
+def quarter(channels: int) -> int:
     return -(-channels // 4)
 
 
-def _paddle_tensor(shape: Shape) -> Image:
-    if len(shape) > 4:  # its operator runs on the CPU
-        return 0, 0
-    n, c, h, w = (1, 1, 1, 1, *shape)[-4:]
-    return (_quarter(w), h) if len(shape) <= 2 else (w * _quarter(c), n * h)
+class OpenCl(Target, ABC):
+    severity: ClassVar[Literal["error", "warning"]]
+    consequence: ClassVar[str]
+    remedy: ClassVar[str]
+    full_precision: ClassVar[str]
+
+    @abstractmethod
+    def tensor_image(self, shape: Shape) -> Image: ...
+
+    @abstractmethod
+    def kernel_image(self, outputs: int, inputs: int, height: int, width: int) -> Image: ...
+
+    def check_model(self, model: ModelForms, report: Report) -> None:
+        _check_images(model.subject, self, report)
+        risks = half_risks(model.program(), model.subject.examples[0])
+        report.findings += risk_findings(risks, self.full_precision)
 
 
-def _mnn_tensor(shape: Shape) -> Image:
-    n, c, h = (1, *shape, 1, 1)[:3] if len(shape) < 2 else (*shape, 1)[:3]
-    return math.prod(shape[3:]) * _quarter(c), n * h
-
-
-@dataclass(frozen=True)
-class Runtime:
-    tensor: Callable[[Shape], Image]
-    kernel: Callable[[int, int, int, int], Image]
-    severity: Literal["error", "warning"]
-    consequence: str
-    remedy: str
-    full_precision: str
-
-
-RUNTIMES = {
-    "paddle-lite": Runtime(
-        _paddle_tensor,
-        lambda outputs, inputs, kh, kw: (kw * _quarter(outputs), inputs * kh),
-        "error",
-        "Paddle-Lite stops with a fatal error",
-        "move the operator to buffers with OPENCL_MEMORY_CONFIG_FILE at conversion",
-        "call set_opencl_precision(CL_PRECISION_FP32)",
-    ),
-    "mnn": Runtime(
-        _mnn_tensor,
-        lambda outputs, inputs, kh, kw: (inputs, kh * kw * _quarter(outputs)),
-        "warning",
-        "in image mode, MNN runs the operator on the CPU instead",
-        "use buffer mode (MNN_GPU_MEMORY_BUFFER)",
-        "set the precision to High, since Normal also stores fp16",
-    ),
-}
-
-
-def check_images(subject: Subject, target: Target, report: Report) -> None:
+def _check_images(subject: Subject, target: OpenCl, report: Report) -> None:
     """At the larger example. `Probe` gives shapes without running the model."""
-    runtime, probe = RUNTIMES[target.kind], Probe(subject)
-    limit = target.limits["image_width"], target.limits["image_height"]
+    probe, limit = Probe(subject), (target.limits["image_width"], target.limits["image_height"])
     types = types_of(max(subject.examples, key=lambda inputs: sum(x.numel() for x in inputs)))
 
     @cache  # the search rounds many sizes to the same one
@@ -84,7 +60,7 @@ def check_images(subject: Subject, target: Target, report: Report) -> None:
         if not isinstance(program, Program):
             return None
         return [
-            row for row in _images(program, runtime) if row[2][0] > limit[0] or row[2][1] > limit[1]
+            row for row in _images(program, target) if row[2][0] > limit[0] or row[2][1] > limit[1]
         ]
 
     if (found := oversized(types)) is None:
@@ -103,17 +79,17 @@ def check_images(subject: Subject, target: Target, report: Report) -> None:
             f"{what} needs an image of {image[0]} x {image[1]}: "
             f"{image[side]} {('wide', 'high')[side]} against a limit of {limit[side]}"
         )
-        why = f"{runtime.consequence} (by its formula, not run on a device)"
-        advice = "\nor ".join([*([] if is_weight else fitting), runtime.remedy])
+        why = f"{target.consequence} (by its formula, not run on a device)"
+        advice = "\nor ".join([*([] if is_weight else fitting), target.remedy])
         report.findings.append(
-            Finding("image-size", message, runtime.severity, origin_of(node), why, advice)
+            Finding("image-size", message, target.severity, origin_of(node), why, advice)
         )
     verdict = f"{len(found)} tensors do not fit" if found else "every tensor fits"
-    summary = f"{verdict} {limit[0]} x {limit[1]}; without working fp16, {runtime.full_precision}"
+    summary = f"{verdict} {limit[0]} x {limit[1]}; without working fp16, {target.full_precision}"
     report.targets.append(TargetResult(target.name, "by formula, not run on a device", summary))
 
 
-def _images(program: Program, runtime: Runtime) -> Iterator[tuple[Node, Shape, Image, bool]]:
+def _images(program: Program, target: OpenCl) -> Iterator[tuple[Node, Shape, Image, bool]]:
     """Each tensor's node, shape and image, and whether it is a weight."""
     for node in program.live_nodes():
         if not isinstance(type_of(node), TensorType):
@@ -122,9 +98,9 @@ def _images(program: Program, runtime: Runtime) -> Iterator[tuple[Node, Shape, I
         user = next(iter(node.users), node) if is_weight else node
         family = family_of(user)
         if is_weight and family in _KERNEL_USERS and 2 <= len(shape) <= 4:
-            yield user, shape, runtime.kernel(*(*shape, 1, 1)[:4]), True
+            yield user, shape, target.kernel_image(*(*shape, 1, 1)[:4]), True
         else:
-            yield user, shape, runtime.tensor(shape), is_weight
+            yield user, shape, target.tensor_image(shape), is_weight
 
 
 def _largest_that_fit(

@@ -1,21 +1,29 @@
 """Checks ONNX operators against the list of an AXERA chip."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from patcher.profiles import Target
 from patcher.report.findings import Finding, Origin, merge_repeats
 from patcher.report.summary import Report, TargetResult
+from patcher.targets.target import ModelForms, Target
 
 _BY_LIST = "by the chip's published list, not compiled or run"
 _NEVER = {"Einsum", "If", "Loop", "Scan"}  # other unlisted ones are often folded away or compile
 _DEFAULTS = {("AveragePool", "count_include_pad"): 0}
 
 
-def check_operators(
-    model: ir.Model, target: Target, report: Report, added: Iterable[ir.Node] = ()
+class Pulsar2(Target):
+    def check_model(self, model: ModelForms, report: Report) -> None:
+        _check_operators(model.onnx().model, self, report, ())
+
+    def check_rewritten(self, model: ir.Model, added: Sequence[ir.Node], report: Report) -> None:
+        _check_operators(model, self, report, added)
+
+
+def _check_operators(
+    model: ir.Model, target: Target, report: Report, added: Sequence[ir.Node]
 ) -> None:
     """An operator that is not listed is an error only if it is among those that we `added`."""
     listed = {*target.limits["operators"].split(), *target.limits["more_operators"].split()}

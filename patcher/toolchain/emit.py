@@ -11,14 +11,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from patcher.graph.evaluate import StandIns, run_nodes
-from patcher.graph.ir import (
-    Program,
-    TensorType,
-    constant_of,
-    map_leaves,
-    type_of,
-)
+from patcher.graph.ir import Program, constant_of, map_leaves, type_of
 from patcher.graph.sizes import is_fixed
+from patcher.graph.types import TensorType
 from patcher.lowering.own_operators import (
     mark_batch_axis,
     marked,
@@ -137,6 +132,12 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
     if op is aten.scaled_dot_product_attention.default and _has_dynamic_mask(node):
         # pnnx would fuse it into MultiHeadAttention, and then fail to reshape the mask.
         return op(args[0].clone(), *args[1:], **kwargs)
+    if op is aten.grid_sampler.default:
+        # pnnx makes this the form of GridSample that is safe off x86; see `net/grids.py`.
+        x, grid, *options = args
+        axes = range(1, grid.ndim - 1)
+        planes = grid.permute(0, grid.ndim - 1, *axes).clone()
+        return op(x, planes.permute(0, *(axis + 1 for axis in axes), 1), *options)
     if op is relabel:
         return args[0].to(args[1])
     if op is aten.expand.default and not is_fixed(*args[1]):

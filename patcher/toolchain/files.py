@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from patcher.errors import ExportError, UsageError
 
 _NEARLY_FULL = 1 << 20
@@ -23,6 +25,11 @@ _PLAIN_WORDS = {
 }
 
 
+def cache_folder() -> Path:
+    """Where this package keeps files of its own between runs."""
+    return Path(os.getenv("PNNX_PATCHER_CACHE") or user_cache_path("pnnx-patcher")).absolute()
+
+
 @contextmanager
 def scratch_folder(bytes_needed: int) -> Iterator[Path]:
     """A temporary folder that is removed however the block ends."""
@@ -31,11 +38,11 @@ def scratch_folder(bytes_needed: int) -> Iterator[Path]:
         _plain_errors("a temporary folder; TMPDIR chooses its place"),
         tempfile.TemporaryDirectory(prefix="pnnx-patcher-") as folder,
     ):
-        _require_space(Path(folder), bytes_needed)
+        require_space(Path(folder), bytes_needed)
         try:
             yield Path(folder)
         except (ExportError, RuntimeError):  # pnnx does not notice that a write failed
-            _require_space(Path(folder), 0)
+            require_space(Path(folder), 0)
             raise
 
 
@@ -87,7 +94,7 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _require_space(folder: Path, bytes_needed: int) -> None:
+def require_space(folder: Path, bytes_needed: int) -> None:
     if shutil.disk_usage(folder).free < bytes_needed + _NEARLY_FULL:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

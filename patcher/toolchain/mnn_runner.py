@@ -3,31 +3,42 @@
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from patcher.toolchain.process import run_module
+from patcher.toolchain.process import run_module, this_python
+from patcher.toolchain.runner import Arrays
 
 _OPENCL, _BACKENDS_IN_USE = 3, 2
 
 
-def run_mnn(
-    onnx: Path,
-    names: tuple[Sequence[str], Sequence[str]],
-    trials: Sequence[Sequence[np.ndarray]],
-    timeout: float,
-) -> tuple[list[list[np.ndarray]], bool]:
-    """The outputs, and whether OpenCL really ran: MNN falls back to the CPU without a word."""
-    folder = onnx.parent
-    for number, inputs in enumerate(trials):
-        np.savez(folder / f"mnn_inputs{number}.npz", *inputs)
-    run_module("mnn", __name__, [onnx.name, json.dumps(names), str(len(trials))], folder, timeout)
-    results = [
-        list(dict(np.load(folder / f"mnn_outputs{n}.npz")).values()) for n in range(len(trials))
-    ]
-    return results, json.loads((folder / "mnn_backend.json").read_text()) == _OPENCL
+@dataclass
+class MnnRunner:
+    onnx: Path
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    timeout: float
+    ran_on_opencl: bool = False  # MNN falls back to the CPU without a word
+
+    @property
+    def name(self) -> str:
+        backend = (
+            "OpenCL" if self.ran_on_opencl else "the CPU, because this MNN has no OpenCL device"
+        )
+        return f"MNN on {backend}"
+
+    def run(self, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
+        folder = self.onnx.parent
+        for number, inputs in enumerate(trials):
+            np.savez(folder / f"mnn_inputs{number}.npz", *inputs)
+        arguments = [self.onnx.name, json.dumps([self.inputs, self.outputs]), str(len(trials))]
+        run_module("mnn", __name__, arguments, folder, self.timeout, this_python())
+        self.ran_on_opencl = json.loads((folder / "mnn_backend.json").read_bytes()) == _OPENCL
+        paths = (folder / f"mnn_outputs{number}.npz" for number in range(len(trials)))
+        return [list(dict(np.load(path)).values()) for path in paths]
 
 
 def _main(onnx: str, names: str, count: str) -> None:

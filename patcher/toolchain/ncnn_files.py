@@ -1,23 +1,29 @@
 """Converted files in a scratch folder, with the manifest that says how to run them."""
 
-from collections.abc import Sequence
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from torch import Tensor
+from patcher.net.layers import Layer, read_layers
+from patcher.net.net import Net
+from patcher.runtime.manifest import SUFFIX, Manifest
 
-from patcher.manifest import Manifest
-from patcher.toolchain.ncnn_runner import CPU, Backend, read_every_blob, run_ncnn
-from patcher.toolchain.param import Layer, read_layers
+MANIFEST_NAME = f"model{SUFFIX}"
 
 
 @dataclass(frozen=True)
 class NcnnFiles:
-    """Everything runs through the manifest, as users' programs will, which proves it too."""
+    """Once written, they are never changed."""
 
     manifest: Path
-    timeout: float
+
+    @staticmethod
+    def write(net: Net, manifest: Manifest, scratch: Path) -> "NcnnFiles":
+        """In a new folder below `scratch`."""
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        net.write(folder / manifest.param, folder / manifest.bin)
+        manifest.write(folder / MANIFEST_NAME)
+        return NcnnFiles(folder / MANIFEST_NAME)
 
     @property
     def folder(self) -> Path:
@@ -34,17 +40,3 @@ class NcnnFiles:
     @property
     def layers(self) -> list[Layer]:
         return read_layers(self.param)
-
-    def run(
-        self, trials: Sequence[Sequence[Tensor]], backend: Backend = CPU
-    ) -> list[list[np.ndarray]]:
-        return run_ncnn(self.manifest, _arrays(trials), self.timeout, backend)
-
-    def blobs(
-        self, trials: Sequence[Sequence[Tensor]], backend: Backend = CPU
-    ) -> list[dict[str, np.ndarray]]:
-        return read_every_blob(self.manifest, _arrays(trials), self.timeout, backend)
-
-
-def _arrays(trials: Sequence[Sequence[Tensor]]) -> list[list[np.ndarray]]:
-    return [[x.numpy() for x in inputs] for inputs in trials]

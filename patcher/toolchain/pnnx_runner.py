@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -12,10 +12,11 @@ import pnnx
 from torch import Tensor
 
 from patcher.errors import ExportError
-from patcher.manifest import NO_BATCH_AXIS
+from patcher.net.layers import read_layers
+from patcher.net.net import Net
 from patcher.report.findings import Finding
+from patcher.runtime.manifest import NO_BATCH_AXIS
 from patcher.sources.inputshape import short_name
-from patcher.toolchain.param import read_layers
 from patcher.toolchain.process import started
 
 TRACE = "model.pt"
@@ -38,42 +39,32 @@ def input_shape(blobs: Sequence[Tensor]) -> str:
 
 @contextmanager
 def running_pnnx(
-    folder: Path,
-    examples: Sequence[Sequence[Tensor]],
-    fp16: bool,
-    side_files: Collection[str],
-    timeout: float,
-) -> Iterator[None]:
-    """Converts the trace in `folder` while the block runs, and waits for it at the end."""
-    command = [pnnx.EXEC_PATH, TRACE, f"fp16={fp16:d}"]
+    folder: Path, examples: Sequence[Sequence[Tensor]], side_files: Collection[str], timeout: float
+) -> Iterator[Callable[[], Net]]:
+    """Converts the trace in `folder`, in fp32. Yields a function that waits for the net."""
+    command = [pnnx.EXEC_PATH, TRACE, "fp16=0"]
     keys = ("inputshape", "inputshape2")
     command += [f"{key}={input_shape(blobs)}" for key, blobs in zip(keys, examples, strict=False)]
     # One step writes the first two, and gives up on both if it cannot open either.
     nowhere = os.devnull if {"pnnxparam", "pnnxbin"}.intersection(side_files) else _NO_SUCH_PATH
     command += [f"{key}={nowhere}" for key in SIDE_FILES if key not in side_files]
     with started("pnnx", command, folder, timeout) as wait:
-        yield
-        _require_ncnn_files(folder, wait())
+        yield lambda: _read_net(folder, wait())
 
 
-def run_pnnx(
-    folder: Path,
-    examples: Sequence[Sequence[Tensor]],
-    fp16: bool,
-    side_files: Collection[str],
-    timeout: float,
-) -> None:
-    with running_pnnx(folder, examples, fp16, side_files, timeout):
-        pass
-
-
-def _require_ncnn_files(folder: Path, log: str) -> None:
-    if not all((folder / SCRATCH_NAMES[key]).exists() for key in NCNN_FILES):
+def _read_net(folder: Path, log: str) -> Net:
+    param, weights, script = (folder / SCRATCH_NAMES[key] for key in NCNN_FILES)
+    if not all(path.exists() for path in (param, weights, script)):
         raise ExportError([Finding("pnnx-crashed", "pnnx wrote no ncnn files", log=log)])
-    if foreign := foreign_layers(folder / SCRATCH_NAMES["ncnnparam"]):
+    if foreign := foreign_layers(param):
         message = f"pnnx left layers that ncnn does not have: {', '.join(foreign)}"
         why = "pnnx-patcher expected pnnx to convert these; please report the model"
         raise ExportError([Finding("pnnx-incomplete", message, why=why, log=log)])
+    try:
+        return Net.read(param, weights)
+    except ValueError as error:
+        message = "the weights that pnnx wrote do not fit its layers"
+        raise ExportError([Finding("pnnx-crashed", message, why=str(error), log=log)]) from error
 
 
 def foreign_layers(param: Path) -> list[str]:
@@ -82,7 +73,7 @@ def foreign_layers(param: Path) -> list[str]:
 
 
 def batch_axes(folder: Path) -> dict[str, int | None]:
-    return batch_axes_in((folder / SCRATCH_NAMES["ncnnpy"]).read_text())
+    return batch_axes_in((folder / SCRATCH_NAMES["ncnnpy"]).read_text(encoding="utf-8"))
 
 
 def batch_axes_in(script: str) -> dict[str, int | None]:
@@ -95,7 +86,7 @@ def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:
     """Makes pnnx's scripts find their files from any working directory."""
     for key in {"ncnnpy", "pnnxpy"} & set(destinations):
         path = folder / SCRATCH_NAMES[key]
-        script = path.read_text()
+        script = path.read_text(encoding="utf-8")
         for other, quote in product({"ncnnparam", "ncnnbin", "pnnxbin"} & set(destinations), "'\""):
             name = relative(destinations[other], destinations[key])
             found = f"str(Path(__file__).parent / {name!r})"

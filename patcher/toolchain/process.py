@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -59,11 +60,25 @@ def started(
         child.wait()
 
 
-def run_module(name: str, module: str, arguments: list[str], folder: Path, timeout: float) -> None:
-    """Runs one of this package's modules, which finds its imports where this process does."""
+@dataclass(frozen=True)
+class Python:
+    """An interpreter that can import this package."""
+
+    command: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...]
+
+
+def this_python() -> Python:
+    """It finds its imports where this process does."""
     search_path = os.pathsep.join(os.fspath(Path(entry).resolve()) for entry in sys.path)
-    command = [sys.executable, "-m", module, *arguments]
-    with started(name, command, folder, timeout, {"PYTHONPATH": search_path}) as wait:
+    return Python((sys.executable,), (("PYTHONPATH", search_path),))
+
+
+def run_module(
+    name: str, module: str, arguments: list[str], folder: Path, timeout: float, python: Python
+) -> None:
+    command = [*python.command, "-m", module, *arguments]
+    with started(name, command, folder, timeout, dict(python.environment)) as wait:
         wait()
 
 

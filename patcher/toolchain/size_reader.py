@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import ExportError
-from patcher.graph.ir import SYMBOLIC, Program, constant_of, map_leaves, origin_of, type_of
+from patcher.graph.ir import Program, constant_of, map_leaves, origin_of, type_of
 from patcher.graph.size_arithmetic import compute_size
 from patcher.graph.sizes import expression_of, is_fixed, is_one
+from patcher.graph.types import SYMBOLIC
 from patcher.lowering.own_operators import marked
 from patcher.report.findings import Finding
 
@@ -69,7 +70,8 @@ class SizeReader:
             return
         kept = [dim for dim, size in enumerate(shape) if dim == 0 or not is_fixed(size)]
         corner = x[tuple(slice(None) if dim in kept else slice(1) for dim in range(len(shape)))]
-        ruler = marked(corner.reshape(1, *(x.size(dim) for dim in kept), *[1] * (len(kept) == 1)))
+        filler = [1] if len(kept) == 1 else []
+        ruler = marked(corner.reshape(1, *(x.size(dim) for dim in kept), *filler))
         self._first = {s: (ruler, 1 + kept.index(d)) for s, (_, d) in places.items()} | self._first
 
     def _places(self, node: Node, tensor: Any) -> Places:

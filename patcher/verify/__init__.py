@@ -1,1 +1,1 @@
-"""The proof: fresh inputs, the unpatched model as the reference, and comparison."""
+"""Whether a result differs: test sets, comparison and valid sizes."""

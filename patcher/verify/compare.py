@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from patcher.errors import ExportError
+from patcher.net.limits import scale_of
 from patcher.report.findings import Finding
 from patcher.report.summary import OutputError
 
@@ -23,11 +24,6 @@ class Difference:
     @property
     def passes(self) -> bool:
         return self.error <= self.tolerance
-
-
-def scale_of(values: np.ndarray) -> float:
-    magnitudes = np.abs(values.astype(np.float64))
-    return float(magnitudes.max(initial=0, where=np.isfinite(magnitudes)))
 
 
 def typical_scale(references: Sequence[np.ndarray]) -> float:

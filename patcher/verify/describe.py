@@ -7,7 +7,7 @@ import torch
 
 from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import expression_of
-from patcher.manifest import Blob, Manifest
+from patcher.runtime.manifest import Blob, Manifest
 from patcher.toolchain.pnnx_runner import SCRATCH_NAMES
 from patcher.torch_private import PythonPrinter
 from patcher.verify.size_conditions import ValidSizes

@@ -17,8 +17,8 @@ _TOO_FEW_TO_TELL = 4  # values, below which a pattern such as sortedness may be 
 _PASS_IDS_ON = KEEP_ORDER | {aten.to, aten.slice, aten.select, aten.expand, aten.transpose}
 
 
-class Daring(IntEnum):
-    """A model that rejects one kind of draw gets the next."""
+class Spread(IntEnum):
+    """How far a draw strays from the example. A model that rejects one kind gets the next."""
 
     WIDE = 0  # whole vocabularies, other signs, a little beyond a narrow example
     WITHIN = 1  # the example's own values, or between them
@@ -44,23 +44,23 @@ def draw(
     example: Tensor,
     shape: Sequence[int],
     vocabulary: int | None,
-    daring: Daring,
+    spread: Spread,
     rng: np.random.Generator,
 ) -> Tensor:
     values = np.atleast_1d(example.numpy())
     size = tuple(shape) or (1,)
     is_float = example.is_floating_point()
     drawn: np.ndarray
-    if daring is Daring.NEARBY:
+    if spread is Spread.NEARBY:
         drawn = np.resize(values, size) * (rng.uniform(0.95, 1, size) if is_float else 1)
-    elif vocabulary and daring is Daring.WIDE:
+    elif vocabulary and spread is Spread.WIDE:
         drawn = rng.integers(vocabulary, size=size)
     elif _is_mask(values) and not (is_float and np.ptp(values) == 0 and rng.random() < 0.7):
         drawn = _mask(values, size, rng)
     elif not is_float or (values.size > _TOO_FEW_TO_TELL and _is_whole(values)):
-        drawn = _integers(values, size, daring, rng)
+        drawn = _integers(values, size, spread, rng)
     else:
-        drawn = _floats(values, size, daring, rng)
+        drawn = _floats(values, size, spread, rng)
     if values.shape[-1] > _TOO_FEW_TO_TELL and _is_rising(values) and not _is_mask(values):
         drawn = np.sort(drawn)
     return torch.from_numpy(drawn.astype(values.dtype)).reshape(tuple(shape))
@@ -98,17 +98,17 @@ def _mask(values: np.ndarray, size: tuple[int, ...], rng: np.random.Generator) -
 
 
 def _integers(
-    values: np.ndarray, size: tuple[int, ...], daring: Daring, rng: np.random.Generator
+    values: np.ndarray, size: tuple[int, ...], spread: Spread, rng: np.random.Generator
 ) -> np.ndarray:
     low, high = int(values.min()), int(values.max())
-    if daring is Daring.WIDE and values.size <= _TOO_FEW_TO_TELL:
+    if spread is Spread.WIDE and values.size <= _TOO_FEW_TO_TELL:
         low, high = min(low, 1), max(high, -1)
     are_distinct = np.unique(values).size == values.size and high - low + 1 >= np.prod(size)
     return low + rng.choice(min(high - low + 1, 1 << 62), size, replace=not are_distinct)
 
 
 def _floats(
-    values: np.ndarray, size: tuple[int, ...], daring: Daring, rng: np.random.Generator
+    values: np.ndarray, size: tuple[int, ...], spread: Spread, rng: np.random.Generator
 ) -> np.ndarray:
     finite = np.sort(values[np.isfinite(values)].astype(np.float64))
     if finite.size == 0:
@@ -116,7 +116,7 @@ def _floats(
     share, place = np.modf(rng.uniform(0, finite.size - 1, size))
     low, high = (finite.take(place.astype(np.intp) + step, mode="clip") for step in (0, 1))
     drawn = low + (high - low) * share
-    if daring is Daring.WIDE:
+    if spread is Spread.WIDE:
         if finite[0] == finite[-1] or finite.size <= _TOO_FEW_TO_TELL:
             drawn = (drawn if finite.any() else 1) * rng.uniform(0.1, 1, size)
         if finite[0] < 0 < finite[-1]:

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.evaluate import values_of
-from patcher.graph.ir import Program, TensorType, origin_of, type_of
+from patcher.graph.ir import Program, origin_of, type_of
+from patcher.graph.types import TensorType
 from patcher.report.findings import Finding
 
 

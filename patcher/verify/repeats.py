@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from patcher.report.findings import Finding, Origin
-from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.ncnn_runner import Backend
-from patcher.verify.judge import Judge
-from patcher.verify.matching import error_between
+from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.verify.distance import error_between
+from patcher.verify.test_set import TestSet
 
 SEVERAL_THREADS = 4
 
@@ -18,29 +17,28 @@ def thread_counts() -> list[Backend]:
 
 
 def repeat_findings(
-    files: NcnnFiles,
-    judge: Judge,
-    backend: Backend,
+    runner: NcnnRunner,
+    tests: TestSet,
     times: int,
     tolerance: float,
     origin_of: Callable[[str], Origin],
 ) -> list[Finding]:
     """Other inputs run in between, because stale memory holds what the last run left there."""
-    example, others = judge.trials[0], judge.trials[1:]
+    example, others = tests.trials[0], tests.trials[1:]
     trials = [t for turn in range(times) for t in (example, others[turn % len(others)])][:-1]
-    inputs = [trial.inputs for trial in trials]
-    results = files.run(inputs, backend)
+    inputs = [trial.arrays for trial in trials]
+    results = runner.run(inputs)
     changes = {
         name: _largest_change(runs)
-        for name, runs in zip(judge.names, zip(*results[::2], strict=True), strict=True)
+        for name, runs in zip(tests.names, zip(*results[::2], strict=True), strict=True)
     }
     if not any(changes.values()):
-        failures = judge.verdict(results, tolerance, trials).failures
-        return [Finding("mismatch", f"in ncnn on {backend.name}, {how}") for _, how in failures]
-    blobs = files.blobs(inputs, backend)[::2]
+        failures = tests.only(trials).verdict(results, tolerance).failures
+        return [Finding("mismatch", f"in ncnn on {runner.name}, {how}") for _, how in failures]
+    blobs = runner.blobs(inputs)[::2]
     unsteady = (
         layer
-        for layer in files.layers
+        for layer in runner.files.layers
         if any(_largest_change([run[blob] for run in blobs]) for blob in layer.outputs)
     )
     layer = next(unsteady, None)
@@ -52,7 +50,7 @@ def repeat_findings(
     return [
         Finding(
             "unstable",
-            f"on {backend.name}, {name} changes by {change:.2g} of its scale in {times} runs",
+            f"on {runner.name}, {name} changes by {change:.2g} of its scale in {times} runs",
             "error" if change > tolerance else "warning",
             origin_of(layer.name) if layer else Origin(),
             why,

@@ -12,9 +12,9 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import evaluate
 from patcher.graph.ir import Program, ancestors, leaves, type_of
-from patcher.graph.sizes import Binding, Condition, Sizes, is_fixed, substitute
-from patcher.options import FP32_TOLERANCE
+from patcher.graph.sizes import Binding, SizeAssumption, Sizes, is_fixed, substitute
 from patcher.report.findings import Finding
+from patcher.sources.spec import FP32_TOLERANCE
 from patcher.sources.subject import Subject, shapes_of
 from patcher.toolchain.shown_sizes import dynamic_sizes
 from patcher.verify.in_torch import reproduces
@@ -64,7 +64,7 @@ def size_findings(subject: Subject, program: Program, examples: Sequence[Trial])
     return []
 
 
-def _fixed_size(subject: Subject, sizes: Sizes, condition: Condition) -> Finding:
+def _fixed_size(subject: Subject, sizes: Sizes, condition: SizeAssumption) -> Finding:
     names = {
         symbol: sympy.Symbol(f"{subject.names[index]}.shape[{axis}]")
         for (index, axis), symbol in sizes.symbols.items()

@@ -17,10 +17,10 @@ from patcher.report.findings import Finding
 from patcher.shapes.diagnosis import diagnose
 from patcher.sources.structure import tensors_in
 from patcher.sources.subject import HALF_PRECISION, Subject, shapes_of
-from patcher.verify.fresh import Daring, draw, vocabulary_sizes
+from patcher.verify.fresh import Spread, draw, vocabulary_sizes
 
 FRESH_TRIALS = 3
-_DRAWS_PER_DARING = 3
+_DRAWS_PER_SPREAD = 3
 
 Shapes = list[tuple[int, ...]]
 
@@ -30,6 +30,10 @@ class Trial:
     label: str
     inputs: list[Tensor]
     expected: list[np.ndarray]
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [x.numpy() for x in self.inputs]
 
 
 def as_arrays(result: object) -> list[np.ndarray]:
@@ -70,9 +74,9 @@ class FreshTrials:
         self._vocabularies = vocabulary_sizes(program)
         self._rng = np.random.default_rng(0)
 
-    def draw_inputs(self, shapes: Shapes, daring: Daring = Daring.WIDE) -> list[Tensor]:
+    def draw_inputs(self, shapes: Shapes, spread: Spread = Spread.WIDE) -> list[Tensor]:
         rows = zip(self._example.inputs, shapes, self._vocabularies, strict=True)
-        return [draw(x, shape, vocabulary, daring, self._rng) for x, shape, vocabulary in rows]
+        return [draw(x, shape, vocabulary, spread, self._rng) for x, shape, vocabulary in rows]
 
     def run(self) -> list[Trial]:
         own_shapes = shapes_of(self._example.inputs)
@@ -97,9 +101,9 @@ class FreshTrials:
             return self._trial(f"fresh inputs of shapes {shapes}", shapes)
 
     def _trial(self, label: str, shapes: Shapes) -> Trial | None:
-        for daring in Daring:
-            for _ in range(_DRAWS_PER_DARING):
-                inputs = self.draw_inputs(shapes, daring)
+        for spread in Spread:
+            for _ in range(_DRAWS_PER_SPREAD):
+                inputs = self.draw_inputs(shapes, spread)
                 try:
                     expected = as_arrays(run_reference(self._subject, inputs))
                 except Exception:  # outside the model's domain

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, TensorType, constant_of, family_of, type_of
+from patcher.graph.ir import Program, constant_of, family_of, type_of
 from patcher.graph.sizes import same_sizes
+from patcher.graph.types import TensorType
 from patcher.scans.linear import MOST_STEPS
 
 aten = torch.ops.aten

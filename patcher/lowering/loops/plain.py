@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import TensorType, family_of, type_of
+from patcher.graph.ir import family_of, type_of
 from patcher.graph.recorder import Args, Kwargs
 from patcher.graph.sizes import is_fixed, same_sizes
+from patcher.graph.types import TensorType
 from patcher.graph.views import KEEP_ORDER
 from patcher.lowering.operands import with_defaults
 from patcher.lowering.rewriter import Rewriter

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import TensorType, constant_of, family_of, leaves, type_of
+from patcher.graph.ir import constant_of, family_of, leaves, type_of
+from patcher.graph.types import TensorType
 from patcher.lowering.rewriter import fingerprint
 from patcher.torch_private import pytree
 

@@ -10,13 +10,13 @@ from importlib import import_module
 
 from patcher.plugins import RULES, Function, Patch, rule
 
-SPELLING = "another spelling of operators that pnnx converts"
+ALIAS = "another name for operators that pnnx converts"
 COMPLEX = "complex "  # the prefix of a target that is for calls on complex values
 
 
-def spelling(*operators: object) -> Callable[[Function], Function]:
+def alias(*operators: object) -> Callable[[Function], Function]:
     """A rule that changes nothing worth telling the user about."""
-    return rule(*operators, why=SPELLING)
+    return rule(*operators, why=ALIAS)
 
 
 def complex_rule(*operators: object, limits: str = "") -> Callable[[Function], Function]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.lowering.operands import along, is_constant
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.logic import below
 from patcher.plugins import rule
 
@@ -32,18 +32,18 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return -_softplus(-x)
 
 
-@spelling(aten.relu6)
+@alias(aten.relu6)
 def relu6(x: Tensor) -> Tensor:
     return F.hardtanh(x, 0.0, 6.0)
 
 
-@spelling(aten.glu)
+@alias(aten.glu)
 def glu(x: Tensor, dim: int = -1) -> Tensor:
     values, gates = x.chunk(2, dim)
     return values * gates.sigmoid()
 
 
-@spelling(aten.prelu)
+@alias(aten.prelu)
 def prelu(x: Tensor, slopes: Tensor) -> Tensor:
     if slopes.numel() == 1 and is_constant(slopes):
         return F.leaky_relu(x, slopes.item())
@@ -51,18 +51,18 @@ def prelu(x: Tensor, slopes: Tensor) -> Tensor:
     return x.relu() + slopes * x.clamp(max=0)
 
 
-@spelling(aten.rrelu)
+@alias(aten.rrelu)
 def rrelu(x: Tensor, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False) -> Tensor:
     if training:
         raise Unsupported("it is in training mode")
     return F.leaky_relu(x, (low + high) / 2)
 
 
-@spelling(aten.softshrink)
+@alias(aten.softshrink)
 def softshrink(x: Tensor, width: Any = 0.5) -> Tensor:
     return x - x.clamp(-width, width)
 
 
-@spelling(aten.hardshrink)
+@alias(aten.hardshrink)
 def hardshrink(x: Tensor, width: Any = 0.5) -> Tensor:
     return x * below(float(width), x.abs())

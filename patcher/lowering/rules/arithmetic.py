@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.lowering.native import is_plain_number
 from patcher.lowering.operands import along, is_constant, result_shape, result_type
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.creation import as_tensor
 from patcher.lowering.rules.logic import below
 from patcher.lowering.special_values import at_runtime, blown_up
@@ -41,46 +41,46 @@ def _finite_or_computed(x: Tensor, other: Tensor) -> Tensor:
     return at_runtime(x, other) if is_special else x
 
 
-@spelling(aten.add.Tensor, aten.add.Scalar)
+@alias(aten.add.Tensor, aten.add.Scalar)
 def add(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     if result_type().dtype == torch.bool:
         return _combined(aten.maximum, a, as_tensor(b))
     return _combined(aten.add.Tensor, a, b * alpha if alpha != 1 else b)
 
 
-@spelling(aten.sub.Tensor, aten.sub.Scalar)
+@alias(aten.sub.Tensor, aten.sub.Scalar)
 def sub(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return _combined(aten.sub.Tensor, a, b * alpha if alpha != 1 else b)
 
 
-@spelling(aten.rsub)
+@alias(aten.rsub)
 def rsub(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return sub(b, a, alpha)
 
 
-@spelling(aten.mul.Tensor, aten.mul.Scalar)
+@alias(aten.mul.Tensor, aten.mul.Scalar)
 def mul(a: Any, b: Any) -> Tensor:
     return _combined(aten.mul.Tensor, a, b)
 
 
-@spelling(aten.div, aten.true_divide)
+@alias(aten.div, aten.true_divide)
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode:
         return torch.floor_divide(a, b) if rounding_mode == "floor" else _truncating_divide(a, b)
     return _combined(aten.div.Tensor, a, b)
 
 
-@spelling(aten.maximum, aten.max.other)
+@alias(aten.maximum, aten.max.other)
 def maximum(a: Tensor, b: Tensor) -> Tensor:
     return _combined(aten.maximum, a, b)
 
 
-@spelling(aten.minimum, aten.min.other)
+@alias(aten.minimum, aten.min.other)
 def minimum(a: Tensor, b: Tensor) -> Tensor:
     return _combined(aten.minimum, a, b)
 
 
-@spelling(aten.clamp, aten.clamp_min, aten.hardtanh)
+@alias(aten.clamp, aten.clamp_min, aten.hardtanh)
 def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     if not isinstance(low, Tensor) and is_constant(low) and low == -math.inf:
         low = None
@@ -93,7 +93,7 @@ def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     return x if high is None else torch.minimum(x, as_tensor(high))
 
 
-@spelling(aten.clamp_max)
+@alias(aten.clamp_max)
 def clamp_max(x: Tensor, high: Any) -> Tensor:
     return clamp(x, None, high)
 
@@ -242,7 +242,7 @@ def fake_quantize(x: Tensor, scale: Any, zero_point: Any, *rest: int) -> Tensor:
     return (((x * inverse).round() + zero_point).clamp(low, high) - zero_point) * scale
 
 
-@spelling(
+@alias(
     aten.fake_quantize_per_tensor_affine_cachemask, aten.fake_quantize_per_channel_affine_cachemask
 )
 def fake_quantize_with_mask(x: Tensor, scale: Any, zero_point: Any, *rest: int) -> list[Tensor]:

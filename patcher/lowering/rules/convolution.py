@@ -1,4 +1,4 @@
-"""Convolutions in every spelling, and those whose weights are computed at run time."""
+"""Convolutions in every form, and those whose weights are computed at run time."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patcher.lowering.operands import along, is_constant, result_shape, with_rank, with_size
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.plugins import rule
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def pad_sides(x: Tensor, before: list[int], after: list[int], value: float = 0) 
     return F.pad(x, [amount for pair in pairs for amount in pair], value=value)
 
 
-@spelling(aten.conv1d, aten.conv2d, aten.conv3d)
+@alias(aten.conv1d, aten.conv2d, aten.conv3d)
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -52,7 +52,7 @@ def convolution(
     return y.reshape(result_shape())
 
 
-@spelling(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+@alias(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 def transposed_convolution(
     x: Tensor,
     weight: Tensor,
@@ -75,7 +75,7 @@ def transposed_convolution(
     return y.reshape(result_shape())
 
 
-@spelling(aten._convolution, aten.convolution)
+@alias(aten._convolution, aten.convolution)
 def traced_convolution(*args: Any) -> Tensor:
     x, weight, bias, stride, padding, dilation, transposed, extra, groups = args[:9]
     if transposed:
@@ -83,7 +83,7 @@ def traced_convolution(*args: Any) -> Tensor:
     return convolution(x, weight, bias, stride, padding, dilation, groups)
 
 
-@spelling(aten._convolution_mode)
+@alias(aten._convolution_mode)
 def traced_same_convolution(*args: Any) -> Tensor:
     return convolution(*args)
 
@@ -147,11 +147,11 @@ def _by_product(
     return y.reshape(shape)
 
 
-@spelling(aten.im2col)
+@alias(aten.im2col)
 def unfold_windows(x: Tensor, *options: Any) -> Tensor:
     return aten.im2col(with_rank(x, 4), *options).reshape(result_shape())
 
 
-@spelling(aten.col2im)
+@alias(aten.col2im)
 def fold_windows(x: Tensor, *options: Any) -> Tensor:
     return aten.col2im(with_rank(x, 3), *options).reshape(result_shape())

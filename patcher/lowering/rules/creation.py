@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.graph.ir import SYMBOLIC
 from patcher.graph.size_arithmetic import compute_size
 from patcher.graph.sizes import expression_of, is_fixed
+from patcher.graph.types import SYMBOLIC
 from patcher.lowering.operands import input_sizes, result_shape, result_type
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.plugins import rule
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def filled(value: Any) -> Tensor:
     return as_tensor(value).to(wanted.dtype).expand(wanted.shape)
 
 
-@spelling(
+@alias(
     aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero,
     aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided,
     aten.empty_permuted,
@@ -56,17 +56,17 @@ def zeros(*args: Any, **options: Any) -> Tensor:
     return filled(0)
 
 
-@spelling(aten.ones, aten.ones_like, aten.new_ones)
+@alias(aten.ones, aten.ones_like, aten.new_ones)
 def ones_like(*args: Any, **options: Any) -> Tensor:
     return filled(1)
 
 
-@spelling(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
+@alias(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
 def full(*args: Any, **options: Any) -> Tensor:
     return filled(args[-1])
 
 
-@spelling(aten.copy)
+@alias(aten.copy)
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return filled(source)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.lowering.operands import is_constant, require_at_most, result_shape, with_rank
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.plugins import rule
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ MOST_DIFFERENCES = 1 << 26
 _SQUARINGS, _TAYLOR_TERMS = 12, 10
 
 
-@spelling(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot)
+@alias(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     if b.ndim == 2 and is_constant(b) and b.is_floating_point():
@@ -29,7 +29,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return aten.matmul(with_rank(a, rank), with_rank(b, rank)).reshape(result_shape())
 
 
-@spelling(aten.linear)
+@alias(aten.linear)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = x @ weight.t()
     return product if bias is None else product + bias
@@ -39,7 +39,7 @@ def _accumulated(start: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tenso
     return product * alpha + start * beta if beta else product * alpha
 
 
-@spelling(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+@alias(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_product(start: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     if b.ndim == 2 and start.shape == b.shape[1:] and is_constant(start, b):
         return F.linear(a, b.T if alpha == 1 else b.T * alpha, start * beta)

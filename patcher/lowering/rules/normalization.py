@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.graph.sizes import is_empty, is_fixed
 from patcher.lowering.operands import along, is_constant, result_types
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ def _standardized(x: Tensor, dims: list[int], eps: float) -> Tensor:
     return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
 
 
-@spelling(aten.layer_norm)
+@alias(aten.layer_norm)
 def layer_norm(
     x: Tensor, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
@@ -48,7 +48,7 @@ def layer_norm(
     return F.layer_norm(rows, [size], weight, bias, eps).reshape(x.shape)
 
 
-@spelling(aten.rms_norm)
+@alias(aten.rms_norm)
 def rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -> Tensor:
     rows, size = x.flatten(-len(shape)), math.prod(shape)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
@@ -61,7 +61,7 @@ def rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: Any = None) -
     return F.rms_norm(rows, [size], weight, eps).reshape(x.shape)
 
 
-@spelling(aten.group_norm)
+@alias(aten.group_norm)
 def group_norm(
     x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
@@ -72,7 +72,7 @@ def group_norm(
     return aten.group_norm(planes, groups, weight, bias, eps).reshape(x.shape)
 
 
-@spelling(aten.batch_norm)
+@alias(aten.batch_norm)
 def batch_norm(x: Tensor, *args: Any) -> Tensor:
     weight, bias, mean, variance, training, _, eps = args[:7]
     if training:
@@ -86,7 +86,7 @@ def batch_norm(x: Tensor, *args: Any) -> Tensor:
     return _affine(normal, *_per_channel(x, weight, bias))
 
 
-@spelling(aten.instance_norm)
+@alias(aten.instance_norm)
 def instance_norm(x: Tensor, *args: Any) -> Tensor:
     weight, bias, _, _, uses_own_statistics, _, eps = args[:7]
     if uses_own_statistics:
@@ -105,19 +105,19 @@ def _with_statistics(y: Tensor, x: Tensor, dims: Any, eps: float) -> list[Tensor
     return [y, mean.reshape(shape), (variance + eps).rsqrt().reshape(shape)]
 
 
-@spelling(aten.native_layer_norm)
+@alias(aten.native_layer_norm)
 def layer_norm_with_statistics(x: Tensor, shape: list[int], *args: Any) -> list[Tensor]:
     return _with_statistics(layer_norm(x, shape, *args), x.flatten(-len(shape)), -1, args[2])
 
 
-@spelling(aten.native_group_norm)
+@alias(aten.native_group_norm)
 def group_norm_with_statistics(x: Tensor, weight: Any, bias: Any, *args: Any) -> list[Tensor]:
     *_, groups, eps = args
     y = group_norm(x, groups, weight, bias, eps)
     return _with_statistics(y, x.reshape(x.shape[0], groups, -1), -1, eps)
 
 
-@spelling(aten.native_batch_norm, aten._native_batch_norm_legit_no_training)
+@alias(aten.native_batch_norm, aten._native_batch_norm_legit_no_training)
 def batch_norm_with_statistics(x: Tensor, *args: Any) -> list[Tensor]:
     weight, bias, mean, variance, *training, momentum, eps = args
     y = batch_norm(x, weight, bias, mean, variance, any(training), momentum, eps)

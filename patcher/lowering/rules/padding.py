@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patcher.graph.sizes import as_function, expression_of, is_fixed
 from patcher.lowering.operands import with_size
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.gather import take_along
 from patcher.plugins import rule
 
@@ -17,17 +17,17 @@ aten = torch.ops.aten
 _LONGEST_PERIOD = 1024
 
 
-@spelling(aten.constant_pad_nd)
+@alias(aten.constant_pad_nd)
 def constant_pad(x: Tensor, pad: list[int], value: Any = 0) -> Tensor:
     return F.pad(x, pad, "constant", value)
 
 
-@spelling(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+@alias(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 def reflection_pad(x: Tensor, pad: list[int]) -> Tensor:
     return F.pad(x, pad, "reflect")
 
 
-@spelling(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+@alias(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def replication_pad(x: Tensor, pad: list[int]) -> Tensor:
     return F.pad(x, pad, "replicate")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.lowering.native import NATIVE
 from patcher.lowering.operands import require_fixed, result_shape, with_defaults, with_rank
-from patcher.lowering.rules import SPELLING
+from patcher.lowering.rules import ALIAS
 from patcher.lowering.rules.convolution import per_axis
 from patcher.lowering.rules.gather import take_along
 from patcher.lowering.rules.resampling import along_each_axis
@@ -123,7 +123,7 @@ def _register(count: int) -> None:
     define("max_pool#", lambda *args: _max_pool(*args)[0], NO_INDICES)
     define("max_pool#_with_indices", _max_pool, NO_INDICES)
     define("adaptive_max_pool#", _adaptive_max_pool, NO_INDICES)
-    define("adaptive_avg_pool#", _adaptive_avg_pool, SPELLING, "_adaptive_avg_pool#")
+    define("adaptive_avg_pool#", _adaptive_avg_pool, ALIAS, "_adaptive_avg_pool#")
 
 
 for _count in (1, 2, 3):

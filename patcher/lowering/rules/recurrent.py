@@ -9,7 +9,7 @@ from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed, is_one
 from patcher.lowering.operands import is_constant
 from patcher.lowering.own_operators import recurrent
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.simplify import unexpanded
 from patcher.lowering.special_values import at_runtime
 
@@ -52,16 +52,16 @@ def _layers(kind: str, x: Tensor, state: list[Tensor], weights: list[Tensor], *o
     return x if batch_first else x.transpose(0, 1), *ends
 
 
-@spelling(aten.lstm.input)
+@alias(aten.lstm.input)
 def lstm(x: Tensor, state: list[Tensor], *args: Any) -> Any:
     return _layers("LSTM", x, state, *args)
 
 
-@spelling(aten.gru.input)
+@alias(aten.gru.input)
 def gru(x: Tensor, state: Tensor, *args: Any) -> Any:
     return _layers("GRU", x, [state], *args)
 
 
-@spelling(aten.rnn_tanh.input)
+@alias(aten.rnn_tanh.input)
 def rnn(x: Tensor, state: Tensor, *args: Any) -> Any:
     return _layers("RNN", x, [state], *args)

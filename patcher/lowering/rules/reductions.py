@@ -9,7 +9,7 @@ from torch import Tensor
 
 from patcher.graph.sizes import is_fixed
 from patcher.lowering.operands import along, axes, axis, require_fixed, result_shape
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.special_values import HUGE, blown_up, holds_infinity
 from patcher.plugins import rule
 
@@ -25,18 +25,18 @@ def _as_result(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x if dtype is None else x.to(dtype)
 
 
-@spelling(aten.sum)
+@alias(aten.sum)
 def total(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     result = _kept(aten.sum.dim_IntList, _as_result(x, dtype), dims).reshape(result_shape())
     return result.sign() if dtype == torch.bool else result
 
 
-@spelling(aten.mean)
+@alias(aten.mean)
 def mean(x: Tensor, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return _kept(aten.mean.dim, x, dims).reshape(result_shape())
 
 
-@spelling(aten.prod)
+@alias(aten.prod)
 def product(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     x, dim = (x.flatten(), 0) if dim is None or x.ndim == 0 else (x, axis(x, dim))
     return aten.prod.dim_int(_as_result(x, dtype).float(), dim, True).reshape(result_shape())
@@ -49,12 +49,12 @@ def _extreme(op: Any, x: Tensor, dims: Any) -> Tensor:
     return _kept(op, (x * 0.5).clamp(-2e38, 2e38), dims).reshape(result_shape()) * 2
 
 
-@spelling(aten.amax, aten.max.default)
+@alias(aten.amax, aten.max.default)
 def amax(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return _extreme(aten.amax, x, dims)
 
 
-@spelling(aten.amin, aten.min.default)
+@alias(aten.amin, aten.min.default)
 def amin(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return _extreme(aten.amin, x, dims)
 
@@ -69,7 +69,7 @@ def all_true(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims == [] else amin(x.bool(), dims)
 
 
-@spelling(aten.softmax.int, aten._softmax)
+@alias(aten.softmax.int, aten._softmax)
 def softmax(x: Tensor, dim: int, *dtype: Any) -> Tensor:
     return torch.atleast_1d(x).float().softmax(axis(x, dim)).reshape(x.shape)
 
@@ -143,7 +143,7 @@ def vector_norm(x: Tensor, p: Any = 2, dims: Any = None, *rest: Any, **options: 
     return total(x.abs() ** p, dims) ** (1 / p)
 
 
-@spelling(aten.cumsum)
+@alias(aten.cumsum)
 def cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     running = torch.atleast_1d(_as_result(x, dtype)).float().cumsum(axis(x, dim))
     return running.reshape(x.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 from patcher.graph.sizes import is_fixed
 from patcher.lowering.native import NATIVE
 from patcher.lowering.operands import require_fixed, result_shape
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.gather import take_along
 from patcher.lowering.special_values import at_runtime
 from patcher.plugins import rule
@@ -107,23 +107,25 @@ for _name in _MODES:
     _register(_name)
 
 
-@spelling(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+@alias(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
     if x.shape[0] != 1:  # an ncnn constant has no batch axis
         x, grid = at_runtime(x, grid), at_runtime(grid, x)
+    elif x.ndim == 5:  # a constant grid would get the form that is unsafe off x86
+        grid = at_runtime(grid, x)
     return aten.grid_sampler(x, grid, *options)
 
 
-@spelling(aten.pixel_shuffle)
+@alias(aten.pixel_shuffle)
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     return F.pixel_shuffle(x.reshape(-1, *x.shape[-3:]), factor).reshape(result_shape())
 
 
-@spelling(aten.pixel_unshuffle)
+@alias(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
     return F.pixel_unshuffle(x.reshape(-1, *x.shape[-3:]), factor).reshape(result_shape())
 
 
-@spelling(aten.channel_shuffle, aten.native_channel_shuffle)
+@alias(aten.channel_shuffle, aten.native_channel_shuffle)
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     return x.unflatten(1, (groups, -1)).transpose(1, 2).reshape(x.shape)

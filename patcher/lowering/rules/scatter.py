@@ -15,7 +15,7 @@ from patcher.lowering.operands import (
     with_defaults,
     with_rank,
 )
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.creation import as_tensor
 from patcher.lowering.rules.gather import (
     flat_index,
@@ -178,7 +178,7 @@ def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     return torch.where(mask, take_along(values.flatten(), 0, places).reshape(x.shape), x)
 
 
-@spelling(aten.slice_scatter)
+@alias(aten.slice_scatter)
 def slice_scatter(
     x: Tensor, values: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
@@ -191,7 +191,7 @@ def slice_scatter(
     return torch.cat(parts, dim)
 
 
-@spelling(aten.select_scatter)
+@alias(aten.select_scatter)
 def select_scatter(x: Tensor, values: Tensor, dim: int, index: int) -> Tensor:
     return slice_scatter(x, values.unsqueeze(dim), dim, index)
 

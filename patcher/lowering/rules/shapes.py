@@ -17,7 +17,7 @@ from patcher.lowering.operands import (
     with_rank,
     with_size,
 )
-from patcher.lowering.rules import spelling
+from patcher.lowering.rules import alias
 from patcher.lowering.rules.gather import take_along
 from patcher.plugins import rule
 
@@ -30,26 +30,26 @@ SAME_ELEMENTS = (
 )  # fmt: skip
 
 
-@spelling(*SAME_ELEMENTS)
+@alias(*SAME_ELEMENTS)
 def reshape(x: Tensor, *args: Any, **options: Any) -> Tensor:
     if any(isinstance(arg, torch.dtype) and arg != x.dtype for arg in args):
         raise Unsupported("it reads the bits of one dtype as another")
     return x.reshape(result_shape())
 
 
-@spelling(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+@alias(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if train and p:
         raise Unsupported("it is in training mode: pass training=self.training, or trace in eval")
     return x
 
 
-@spelling(aten.permute, aten.permute_copy)
+@alias(aten.permute, aten.permute_copy)
 def permute(x: Tensor, dims: list[int]) -> Tensor:
     return x.permute([axis(x, dim) for dim in dims])
 
 
-@spelling(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
+@alias(aten.transpose.int, aten.transpose_copy.int, aten.t, aten.t_copy)
 def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     order = list(range(x.ndim))
     if order:
@@ -57,13 +57,13 @@ def transpose(x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     return x.permute(order)
 
 
-@spelling(aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to)
+@alias(aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to)
 def expand(x: Tensor, *args: Any, **options: Any) -> Tensor:
     shape = result_shape()
     return with_rank(x, len(shape)).expand(shape)
 
 
-@spelling(aten.repeat)
+@alias(aten.repeat)
 def repeat(x: Tensor, times: list[int]) -> Tensor:
     x = with_rank(x, len(times)).repeat([count if is_fixed(count) else 1 for count in times])
     for dim, count in enumerate(times):
@@ -73,7 +73,7 @@ def repeat(x: Tensor, times: list[int]) -> Tensor:
     return x
 
 
-@spelling(aten.flip)
+@alias(aten.flip)
 def flip(x: Tensor, dims: list[int]) -> Tensor:
     return x.flip([axis(x, dim) for dim in dims]) if dims and x.ndim else x
 
@@ -88,7 +88,7 @@ def slice_bounds(size: int, start: int | None, end: int | None) -> tuple[int, in
     return 0 if start is None else clamped(start), size if end is None else clamped(end)
 
 
-@spelling(aten.slice.Tensor, aten.slice_copy.Tensor)
+@alias(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_along(
     x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
@@ -111,41 +111,41 @@ def _is_multiple(size: int, step: int) -> bool:
     return is_fixed(size % step) and size % step == 0
 
 
-@spelling(aten.narrow.default, aten.narrow_copy.default)
+@alias(aten.narrow.default, aten.narrow_copy.default)
 def narrow(x: Tensor, dim: int, start: int, length: int) -> Tensor:
     start = start + x.shape[dim] if start < 0 else start
     return aten.slice(x, axis(x, dim), start, start + length)
 
 
-@spelling(aten.select.int, aten.select_copy.int)
+@alias(aten.select.int, aten.select_copy.int)
 def select(x: Tensor, dim: int, index: int) -> Tensor:
     return x.narrow(dim, index, 1).reshape(result_shape())
 
 
-@spelling(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
+@alias(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
 def split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
     starts = accumulate(sizes, initial=0)
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@spelling(aten.split.Tensor, aten.split_copy.Tensor, aten.unsafe_split.Tensor)
+@alias(aten.split.Tensor, aten.split_copy.Tensor, aten.unsafe_split.Tensor)
 def split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     whole = int((x.shape[dim] - 1) // size)
     return split_with_sizes(x, [size] * whole + [x.shape[dim] - whole * size], dim)
 
 
-@spelling(aten.unbind.int, aten.unbind_copy.int)
+@alias(aten.unbind.int, aten.unbind_copy.int)
 def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
-@spelling(aten.cat)
+@alias(aten.cat)
 def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     filled = [x for x in tensors if not is_empty(x.shape)]
     return torch.cat(filled, axis(filled[0], dim))
 
 
-@spelling(aten.stack)
+@alias(aten.stack)
 def stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 

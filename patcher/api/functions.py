@@ -1,0 +1,184 @@
+"""The public functions."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from patcher.api.patched_model import Adapter, PatchedModel
+from patcher.errors import ExportError, UsageError
+from patcher.graph.ir import type_of
+from patcher.pipeline.check import check_model
+from patcher.pipeline.convert import convert, convert_to_trace, patch_model
+from patcher.pipeline.preparing import Prepared
+from patcher.pipeline.writing import plan_files
+from patcher.report.findings import Finding
+from patcher.shapes.examples import subject_for
+from patcher.sources.pnnx_arguments import apply_pnnx_settings, shapes_from_lists
+from patcher.sources.source import Source
+from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec
+from patcher.targets.profiles import find_targets
+from patcher.toolchain.emit import blob_inputs
+from patcher.toolchain.pnnx_runner import input_shape
+from patcher.toolchain.shown_sizes import shown_blobs
+
+PathLike = str | os.PathLike[str]
+
+
+def export(
+    model: Any,
+    ptpath: PathLike,
+    inputs: Any = None,
+    inputs2: Any = None,
+    input_shapes: Sequence[Any] | None = None,
+    input_types: str | Sequence[str] | None = None,
+    input_shapes2: Sequence[Any] | None = None,
+    input_types2: str | Sequence[str] | None = None,
+    device: str | None = None,
+    customop: str | Sequence[str] | None = None,
+    moduleop: str | Sequence[str] | None = None,
+    optlevel: int | None = None,
+    pnnxparam: PathLike | None = None,
+    pnnxbin: PathLike | None = None,
+    pnnxpy: PathLike | None = None,
+    pnnxonnx: PathLike | None = None,
+    ncnnparam: PathLike | None = None,
+    ncnnbin: PathLike | None = None,
+    ncnnpy: PathLike | None = None,
+    check_trace: bool = True,
+    fp16: bool = True,
+    *,
+    tolerance: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    disable: Iterable[str] = (),
+    target: str | Iterable[str] = (),
+) -> PatchedModel:
+    """Converts `model` to ncnn files beside `ptpath`, and proves that they match it.
+
+    Takes the arguments of `pnnx.export`. The result can be called like the model, and its
+    `report` says what was patched and measured. Raises `ExportError`, and writes nothing, unless
+    stock ncnn matched the unpatched model; `check_trace=False` does not turn that off.
+    """
+    if not isinstance(ptpath, str | os.PathLike) or not Path(ptpath).name:
+        raise UsageError(f"ptpath must be a file name such as 'model.pt', not {ptpath!r:.60}")
+    paths = {
+        "pnnxparam": pnnxparam, "pnnxbin": pnnxbin, "pnnxpy": pnnxpy, "pnnxonnx": pnnxonnx,
+        "ncnnparam": ncnnparam, "ncnnbin": ncnnbin, "ncnnpy": ncnnpy, "ptpath": ptpath,
+    }  # fmt: skip
+    spec = ExportSpec(bool(fp16), tolerance, timeout, _names(disable), find_targets(_names(target)))
+    notes = apply_pnnx_settings(device, _names(customop), _names(moduleop), optlevel)
+    source = model if isinstance(model, Source) else Source(model, Path(ptpath).stem)
+    given = {key: Path(path) for key, path in paths.items() if path is not None}
+    if source.file:  # `pnnx.convert`, for which the trace is the input
+        del given["ptpath"]
+    files = plan_files(Path(ptpath).parent, source.stem, given, source.file)
+    # As in pnnx, real inputs win over shapes.
+    shapes = shapes_from_lists(input_shapes if inputs is None else None, input_types)
+    shapes2 = shapes_from_lists(input_shapes2 if inputs2 is None else None, input_types2)
+    inputs = source.inputs if inputs is None else inputs
+    subject = subject_for(replace(source, inputs=inputs, inputs2=inputs2), shapes, shapes2)
+    return PatchedModel(convert(subject, spec, files, notes))
+
+
+def trace(
+    func: Any,
+    example_inputs: Any = None,
+    optimize: bool | None = None,
+    check_trace: bool = True,
+    check_inputs: Sequence[Any] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    _force_outplace: bool = False,
+    _module_class: Any = None,
+    _compilation_unit: Any = None,
+    example_kwarg_inputs: dict[str, Any] | None = None,
+    _store_inputs: bool = True,
+    *,
+    inputs2: Any = None,
+    tolerance: float | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    disable: Iterable[str] = (),
+) -> torch.jit.ScriptModule:
+    """A trace of `func` that stock pnnx converts. Takes the arguments of `torch.jit.trace`.
+
+    It is proved in ncnn first, or only in PyTorch if `check_trace` is false. Sizes are fixed,
+    unless `inputs2` or one of `check_inputs` has other ones.
+    """
+    inputs = example_inputs if example_kwarg_inputs is None else example_kwarg_inputs
+    subject = subject_for(Source(func, "", None, inputs, inputs2, check_inputs or ()))
+    spec = ExportSpec(False, tolerance, timeout, _names(disable))
+    converted, traced = convert_to_trace(subject, spec, in_ncnn=check_trace)
+    ready, report = converted.prepared, converted.report
+    report.findings += _changed_inputs(ready) + _changed_second_shape(ready)
+    for finding in report.findings:
+        warnings.warn(str(finding), stacklevel=2)
+    Adapter(ready).attach(traced)
+    vars(traced)["report"] = report
+    return traced
+
+
+def patch(
+    model: Any,
+    inputs: Any,
+    inputs2: Any = None,
+    *,
+    tolerance: float | None = None,
+    disable: Iterable[str] = (),
+) -> PatchedModel:
+    """An export-friendly module that is called like `model`, and matches it in PyTorch."""
+    spec = ExportSpec(tolerance=tolerance, disable=_names(disable))
+    return PatchedModel(patch_model(subject_for(Source(model, "", None, inputs, inputs2)), spec))
+
+
+def check(
+    model: Any,
+    inputs: Any,
+    inputs2: Any = None,
+    *,
+    tolerance: float | None = None,
+    disable: Iterable[str] = (),
+    target: str | Iterable[str] = (),
+) -> list[Finding]:
+    """Every error and warning that can be found without running pnnx."""
+    spec = ExportSpec(
+        tolerance=tolerance, disable=_names(disable), targets=find_targets(_names(target))
+    )
+    try:
+        return check_model(subject_for(Source(model, "", None, inputs, inputs2)), spec).findings
+    except ExportError as error:
+        return error.findings
+
+
+def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _changed_inputs(ready: Prepared) -> list[Finding]:
+    example = ready.subject.examples[0]
+    rows = zip(ready.subject.names, example, ready.program.inputs, strict=True)
+    changed = [name for name, x, node in rows if x.dtype != type_of(node).dtype or x.ndim == 0]
+    finding = Finding(
+        "input-changed",
+        f"the trace takes {', '.join(changed)} as float32 with at least one axis, as ncnn needs",
+        "warning",
+        next=f"give pnnx inputshape={input_shape(blob_inputs(ready.program, example))}, or none",
+    )
+    return [finding] if changed else []
+
+
+def _changed_second_shape(ready: Prepared) -> list[Finding]:
+    if not ready.subject.dynamic_axes:
+        return []
+    given = ready.subject.examples[:2]
+    shown = input_shape(shown_blobs(ready.program, given)[1])
+    finding = Finding(
+        "input-changed",
+        "a size that can vary is equal in both examples, and pnnx would take it for fixed",
+        "warning",
+        next=f"give pnnx inputshape2={shown}",
+    )
+    return [] if shown == input_shape(blob_inputs(ready.program, given[1])) else [finding]

@@ -1,0 +1,1 @@
+"""Why a result differs: the stage, the layer, the line, and a reproduction."""

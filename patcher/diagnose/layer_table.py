@@ -1,0 +1,66 @@
+"""Ties each ncnn layer to the model's call that it is for, with its error and its range."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from torch.fx import Node
+
+from patcher.diagnose.divergence import Step
+from patcher.diagnose.locating import Inputs, ncnn_run
+from patcher.diagnose.matching import Matches, match, node_values
+from patcher.graph.ir import Program, origin_of
+from patcher.net.layers import Layer
+from patcher.net.limits import scale_of
+from patcher.net.survey import Survey
+from patcher.report.findings import Origin
+from patcher.report.summary import LayerRecord
+from patcher.toolchain.ncnn_runner import NcnnRunner
+
+
+def layer_origins(
+    layers: Sequence[Layer], survey: Survey, program: Program, inputs: Inputs
+) -> dict[str, Origin]:
+    """`survey` is of a run on `inputs`."""
+    samples: dict[Hashable, np.ndarray] = {blob: each.sample for blob, each in survey.items()}
+    sizes: dict[Hashable, int] = {blob: math.prod(each.shape) for blob, each in survey.items()}
+    return _origins([*map(Step.of, layers)], match(samples, node_values(program, inputs), sizes))
+
+
+def layer_records(runner: NcnnRunner, program: Program, inputs: Inputs) -> list[LayerRecord]:
+    run = ncnn_run(runner, inputs)
+    matches = match(run.values, node_values(program, inputs))
+    origins = _origins(run.steps, matches)
+
+    def record(step: Step) -> LayerRecord:
+        error = max(matches.by_value[key][0] for key in step.outputs)
+        return LayerRecord(
+            step.name,
+            step.kind,
+            origins[step.name].place,
+            error if np.isfinite(error) else None,
+            max(scale_of(run.values[key]) for key in step.outputs),
+        )
+
+    return [record(step) for step in run.steps if step.kind not in ("Split", "MemoryData")]
+
+
+def _origins(steps: Sequence[Step], matches: Matches) -> dict[str, Origin]:
+    claimed: set[Node] = set()
+    origins = {}
+    for step in steps:
+        # A fused layer also does the work of the calls before its own that have no layer.
+        pending = [node for key in step.outputs for node in matches.by_value[key][1][:1]]
+        own = []
+        while pending and step.kind != "Split":
+            if (node := pending.pop()) not in claimed and node.op != "get_attr":
+                claimed.add(node)
+                own.append(node)
+                pending += node.all_input_nodes
+        first = min(own, key=lambda node: (_only_moves(node), node), default=None)
+        origins[step.name] = Origin() if first is None else origin_of(first)
+    return origins
+
+
+def _only_moves(node: Node) -> bool:
+    return getattr(node.target, "is_view", True)

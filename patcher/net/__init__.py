@@ -1,0 +1,1 @@
+"""ncnn's graph with its weights, and the passes that change it."""

@@ -1,0 +1,56 @@
+"""A layer, and the .param text that lists them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from patcher.errors import UsageError
+from patcher.net.weights import Weight
+from patcher.report.findings import Origin
+
+_MAGIC = "7767517"
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    settings: Mapping[int, str] = field(default_factory=dict)  # by ncnn's number, as written
+    weights: tuple[Weight, ...] = ()
+    origin: Origin = field(default_factory=Origin)
+
+    def setting(self, number: int, default: int = 0) -> int:
+        return int(self.settings.get(number, default))
+
+    def __str__(self) -> str:
+        counts = f"{self.kind:<24} {self.name:<24} {len(self.inputs)} {len(self.outputs)}"
+        settings = (f"{number}={value}" for number, value in self.settings.items())
+        return " ".join([counts, *self.inputs, *self.outputs, *settings])
+
+
+def read_layers(path: Path) -> list[Layer]:
+    """Without their weights."""
+    try:
+        magic, _, *lines = path.read_text(encoding="utf-8-sig").splitlines()
+        if magic.strip() != _MAGIC:
+            raise ValueError(magic)
+        return [_layer(*line.split()) for line in lines if line.strip()]
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not an ncnn .param file") from error
+
+
+def as_text(layers: Sequence[Layer]) -> str:
+    counts = f"{len(layers)} {sum(len(layer.outputs) for layer in layers)}"
+    return "\n".join([_MAGIC, counts, *map(str, layers), ""])
+
+
+def _layer(kind: str, name: str, inputs: str, outputs: str, *rest: str) -> Layer:
+    middle, end = int(inputs), int(inputs) + int(outputs)
+    pairs = (word.partition("=") for word in rest[end:])
+    # An operator that pnnx left unconverted has named settings. Its kind is what gets reported.
+    settings = {int(key): value for key, _, value in pairs if key.lstrip("-").isdecimal()}
+    return Layer(kind, name, rest[:middle], rest[middle:end], settings)

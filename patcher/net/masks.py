@@ -1,0 +1,78 @@
+"""The pass that keeps vast attention masks finite in fp16.
+
+There `finfo.min` is minus infinity, so a row that is all hidden turns to NaN, and spoils the rest.
+A smaller constant would change such rows in fp32. So the scores get a floor that the net computes:
+-22,026 where it runs in fp16, and minus infinity where it does not.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from patcher.net.kinds import Binary, Unary, is_product, scalar_of, value_inputs
+from patcher.net.layers import Layer
+from patcher.net.limits import LARGEST, scale_of
+from patcher.net.net import Net, Step, chain
+from patcher.net.weights import Weight
+from patcher.report.findings import Origin
+
+_HAS_MASK = 5  # a setting of SDPA and MultiHeadAttention
+_ROUNDED_IN_FP16 = np.array([2048.25], np.float32)
+_FLOOR: list[Step] = [
+    ("BinaryOp", {0: Binary.SUB, 1: 1, 2: 2048.0}),  # 0 in fp16, else 0.25
+    ("BinaryOp", {0: Binary.MUL, 1: 1, 2: 400.0}),
+    ("BinaryOp", {0: Binary.ADD, 1: 1, 2: 10.0}),
+    ("UnaryOp", {0: Unary.EXP}),
+    ("UnaryOp", {0: Unary.NEG}),
+]
+
+
+def floor_masks(net: Net, in_fp32: Collection[str]) -> Net:
+    vast = _vast_blobs(net)
+    masks = [blob for x in net if x.name not in in_fp32 and (blob := _mask_of(x)) in vast]
+    if not masks:
+        return net
+    floors = {blob: f"{blob}_floor" for blob in masks}
+
+    def change(layer: Layer) -> list[Layer]:
+        if (blob := _mask_of(layer)) not in floors:
+            return [layer]
+        finite, inputs = f"{blob}_finite", (blob, floors[blob])
+        raised = Layer(
+            "BinaryOp", finite, inputs, (finite,), {0: str(Binary.MAX)}, (), layer.origin
+        )
+        return [
+            raised,
+            replace(layer, inputs=tuple(finite if b == blob else b for b in layer.inputs)),
+        ]
+
+    probe = "fp16_probe"
+    making = [
+        Layer("MemoryData", probe, (), (probe,), {0: "1"}, (Weight.of(_ROUNDED_IN_FP16),)),
+        *chain("step", probe, "mask_floor", _FLOOR, Origin()),
+        Layer("Split", "mask_floors", ("mask_floor",), tuple(floors.values())),
+    ]
+    layers = net.rewritten(change).layers
+    start = next(place for place, layer in enumerate(layers) if layer.kind != "Input")
+    return Net((*layers[:start], *making, *layers[start:]))
+
+
+def _mask_of(layer: Layer) -> str:
+    is_attention = layer.kind in ("MultiHeadAttention", "SDPA") and layer.setting(_HAS_MASK)
+    return layer.inputs[-1] if is_attention or layer.kind == "Softmax" else ""
+
+
+def _vast_blobs(net: Net) -> set[str]:
+    """Those that a constant beyond fp16's range reaches, before any softmax or product."""
+    vast: set[str] = set()
+    for layer in net:
+        if layer.kind == "MemoryData":
+            is_vast = any(scale_of(weight.values) > LARGEST for weight in layer.weights)
+        else:
+            is_vast = abs(scalar_of(layer) or 0) > LARGEST or not vast.isdisjoint(
+                value_inputs(layer)
+            )
+        if is_vast and not is_product(layer) and layer.kind != "Softmax":
+            vast.update(layer.outputs)
+    return vast

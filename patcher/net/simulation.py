@@ -1,0 +1,59 @@
+"""The pass that makes a net round as it will on a phone, so that any CPU can predict its error."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from patcher.net.kinds import MOVE_VALUES, depth_of, is_product, scalar_of, value_inputs
+from patcher.net.layers import Layer
+from patcher.net.net import Net, Step, chain, fed_through
+from patcher.net.precision import may_use_fp16
+
+_ROUND: list[Step] = [("Cast", {0: 1, 1: 2}), ("Cast", {0: 2, 1: 1})]
+_USUAL_DEPTH = 64  # of a product of two computed matrices: the width of an attention head
+_FP32_LARGEST = 3.4e38  # stands in for an infinite scalar, which a .param cannot hold
+
+
+def simulate_fp16(net: Net) -> Net:
+    """Every blob keeps its name. Those that fp16 layers read or write are rounded."""
+
+    def change(layer: Layer) -> list[Layer]:
+        if not may_use_fp16(layer):
+            return [layer]
+        unrounded = [b for b in value_inputs(layer) if not may_use_fp16(net.writers[b])]
+        *before, layer = fed_through(layer, unrounded, "fp16", *_ROUND)
+        if layer.kind in MOVE_VALUES:
+            return [*before, layer]
+        raw = {blob: f"{blob}_raw" for blob in layer.outputs}
+        after = [new for blob in raw for new in _rounding(layer, raw[blob], blob)]
+        return [*before, replace(_with_rounded_constants(layer), outputs=(*raw.values(),)), *after]
+
+    return net.rewritten(change)
+
+
+def _with_rounded_constants(layer: Layer) -> Layer:
+    if (scalar := scalar_of(layer)) is not None:
+        with np.errstate(over="ignore"):
+            rounded = np.clip(float(np.float16(scalar)), -_FP32_LARGEST, _FP32_LARGEST)
+        layer = replace(layer, settings={**layer.settings, 2: f"{rounded:e}"})
+    return replace(layer, weights=tuple(weight.in_fp16() for weight in layer.weights))
+
+
+def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
+    """A product also rounds each partial sum, so its error grows with the root of their number.
+
+    The result's own rounding error, scaled up, stands in for that: it is as good as random, follows
+    the result's size, and is zero where the sums are exact.
+    """
+    gain = math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2)
+    if not is_product(layer) or gain <= 1:
+        return chain("round", raw, result, _ROUND, layer.origin)
+    plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")
+    weighted_sum = {0: "1", -23301: f"2,{1 - gain:e},{gain:e}"}
+    return [
+        Layer("Split", plain, (raw,), (plain, other)),
+        *chain("round", other, rounded, _ROUND, layer.origin),
+        Layer("Eltwise", noisy, (plain, rounded), (noisy,), weighted_sum),
+        *chain("round", noisy, result, _ROUND, layer.origin),
+    ]

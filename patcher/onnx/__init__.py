@@ -1,0 +1,1 @@
+"""All of ONNX: reading a file, rewriting one, and writing a model as one."""

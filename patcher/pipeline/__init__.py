@@ -1,0 +1,1 @@
+"""The only code that orders stages: convert, check, verify, and the rewriting of an ONNX file."""

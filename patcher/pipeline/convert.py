@@ -1,0 +1,82 @@
+"""The way through: task -> capture -> lower -> pnnx -> net passes -> verify -> write."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from patcher.net.passes import optimise
+from patcher.pipeline.model_targets import check_targets_and_write_onnx
+from patcher.pipeline.precision import choose_precision, stock_fp16_findings
+from patcher.pipeline.preparing import Prepared, capture_and_lower, prove_in_torch
+from patcher.pipeline.proving import prove, proved_sizes
+from patcher.pipeline.reporting import reporting
+from patcher.pipeline.through_pnnx import through_pnnx
+from patcher.pipeline.writing import ONNX, Proved, write
+from patcher.report.findings import Finding
+from patcher.report.summary import Report
+from patcher.sources.spec import ExportSpec
+from patcher.sources.subject import Subject
+from patcher.targets.registry import export_targets
+from patcher.tasks.entry_point import EntryPoint
+from patcher.tasks.forward import entry_points
+from patcher.toolchain.emit import trace_program
+from patcher.toolchain.files import scratch_folder
+
+Destinations = Mapping[str, Path]
+
+
+@dataclass(frozen=True)
+class Converted:
+    prepared: Prepared  # of the first entry point
+    report: Report
+
+
+def convert(
+    subject: Subject, spec: ExportSpec, destinations: Destinations, notes: Sequence[Finding] = ()
+) -> Converted:
+    """Writes to `destinations` only once ncnn has matched the model."""
+    with reporting(subject, spec) as report, scratch_folder(0) as scratch:
+        report.findings += notes
+        graphs = [
+            _convert_entry(entry, spec, destinations, scratch / entry.name, report)
+            for entry in entry_points(subject)
+        ]
+        if destinations:
+            write(graphs, destinations, spec, report)
+    return Converted(graphs[0].built.prepared, report)
+
+
+def _convert_entry(
+    entry: EntryPoint, spec: ExportSpec, destinations: Destinations, folder: Path, report: Report
+) -> Proved:
+    targets = export_targets(spec)
+    lowered = capture_and_lower(entry.subject, spec, report)
+    built = through_pnnx(lowered, spec, destinations, folder, report)
+    onnx_files = check_targets_and_write_onnx(
+        built.prepared, targets, spec, folder, destinations.get(ONNX), report
+    )
+    built = replace(built, net=optimise(built.net))
+    choice = choose_precision(built, targets, spec)
+    prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
+    choice.describe_in(report)
+    valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
+    return Proved(built, choice.runs.files, valid, choice.has_fp16, onnx_files)
+
+
+def convert_to_trace(subject: Subject, spec: ExportSpec, in_ncnn: bool) -> tuple[Converted, Any]:
+    """The user takes the trace to stock pnnx, so what is proved is pnnx's net, with no pass."""
+    with reporting(subject, spec) as report, scratch_folder(0) as scratch:
+        if not in_ncnn:
+            prepared = prove_in_torch(subject, spec, report)
+            return Converted(prepared, report), trace_program(prepared.program, subject.examples[0])
+        lowered = capture_and_lower(subject, spec, report)
+        built = through_pnnx(lowered, spec, {}, scratch / "trace", report)
+        prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
+        report.findings += stock_fp16_findings(built, spec)
+    return Converted(built.prepared, report), built.traced
+
+
+def patch_model(subject: Subject, spec: ExportSpec) -> Converted:
+    with reporting(subject, spec) as report:
+        return Converted(prove_in_torch(subject, spec, report), report)

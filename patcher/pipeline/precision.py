@@ -1,0 +1,185 @@
+"""The stage that decides which layers stay in fp32, and writes the files that are then proved."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+
+from patcher.diagnose.layer_table import layer_origins
+from patcher.errors import ExportError
+from patcher.net import search
+from patcher.net.exact import exact_layers
+from patcher.net.grids import has_unsafe_grid
+from patcher.net.limits import weight_problem
+from patcher.net.net import Net
+from patcher.net.precision import Precision, Reason
+from patcher.net.simulation import simulate_fp16
+from patcher.net.survey import shapes_in
+from patcher.pipeline.through_pnnx import Built
+from patcher.report.findings import Finding, merge_repeats
+from patcher.report.summary import KeptLayer, PrecisionSummary, Report
+from patcher.sources.spec import FP16_TOLERANCE, ExportSpec
+from patcher.targets.target import Target
+from patcher.toolchain.ncnn_runner import Backend
+from patcher.verify.runs import Requirement, Runs
+from patcher.verify.trials import Trial
+
+_SIMULATION = "a simulation of fp16"
+_MOST_ROUNDS = 6
+_MARGIN = 0.8  # of the tolerance, for layers that are chosen to just meet it
+_USUAL_SHARE = 0.9  # of the multiply-adds in fp16; less is worth a warning
+
+
+@dataclass(frozen=True)
+class Choice:
+    built: Built
+    precision: Precision
+    runs: Runs  # of the net at this precision
+    predicted_error: float
+
+    @property
+    def has_fp16(self) -> bool:
+        """False too if every layer that could store fp16 is kept in fp32."""
+        able = {x.name for x in self.built.net if any(w.slot.is_tagged for w in x.weights)}
+        return self.precision.fp16_weights and not (able and able <= self.precision.in_fp32.keys())
+
+    def describe_in(self, report: Report) -> None:
+        """Once the targets have had their say."""
+        net, kept, share = self.built.net, self.precision.in_fp32, 1.0
+        if kept:
+            example = self.built.prepared.tests.trials[0]
+            survey = self.runs.runner().survey(example.arrays)
+            program = self.built.prepared.program
+            net = net.with_origins(layer_origins(net.layers, survey, program, example.inputs))
+            share = self.precision.fp16_share(net, shapes_in(survey))
+        layers = [layer for layer in net if layer.name in kept]
+        report.precision = PrecisionSummary(
+            share,
+            [KeptLayer(x.name, x.kind, x.origin.place, kept[x.name].text) for x in layers],
+            self.predicted_error,
+            _evidence(self.predicted_error, report),
+        )
+        report.findings += merge_repeats(
+            Finding(
+                "fp16", f"{x.name} is kept in fp32: {why.text}", "warning", x.origin, layer=x.name
+            )
+            for x in layers
+            if (why := kept[x.name]).is_unusual
+        )
+        if share < _USUAL_SHARE and any(why.is_measured for why in kept.values()):
+            message = f"fp16 changes the result too much, so {1 - share:.0%} of the work is in fp32"
+            advice = "a larger `tolerance` accepts more in fp16, which is smaller and faster"
+            report.findings.append(Finding("fp16", message, "warning", next=advice))
+
+
+def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
+    """Where no precision would pass, it leaves the failure for the proof to report."""
+    tests, prediction = built.prepared.tests, _prediction(built, spec)
+    requirements = [prediction, *(r for target in targets for r in target.requirements(tests))]
+    if spec.fp16:  # rounded weights alone can tip a choice between near-equal values
+        requirements.append(replace(prediction, backend=Backend()))
+    precision = Precision(spec.fp16, _always_in_fp32(built))
+    for round_number in count(1):
+        spec.on_step("Predicting the error in fp16")
+        with _trying(built, precision, prediction) as simulated:
+            failing, error = _failing(simulated, prediction)
+        runs, unmet = built.written(precision.applied_to(built.net)), prediction
+        for requirement in requirements[1:]:
+            if not failing:
+                spec.on_step(f"Running in {requirement.backend.name}")
+                unmet, (failing, _) = requirement, _failing(runs, requirement)
+        if not failing or round_number == _MOST_ROUNDS:
+            break
+        if not (better := _mended(built, precision, unmet, failing, spec.on_step)):
+            break
+        shutil.rmtree(runs.files.folder)
+        precision = better
+    return Choice(built, precision, runs, error)
+
+
+def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:
+    """What would go wrong on a phone with pnnx's net as it is."""
+    advice = "`patcher.export` writes files that need no such care"
+    findings = []
+    if _failing(built.written(simulate_fp16(built.net)), _prediction(built, spec))[0]:
+        message = "on ARM and on Vulkan ncnn computes in fp16, which would spoil the result"
+        switches = "turn off opt.use_fp16_packed, use_fp16_storage and use_fp16_arithmetic"
+        why = f"predicted by {_SIMULATION}"
+        findings.append(Finding("fp16", message, "warning", why=why, next=f"{switches}; {advice}"))
+    if any(map(has_unsafe_grid, built.net)):
+        message = "pnnx gives a lookup a form of GridSample that can overrun the heap on ARM"
+        findings.append(Finding("arm-unsafe", message, "warning", next=advice))
+    return findings
+
+
+def _prediction(built: Built, spec: ExportSpec) -> Requirement:
+    """A tighter tolerance is a question about the files on this CPU, and the proof answers it."""
+    tolerance = max(spec.tolerance_for(True), FP16_TOLERANCE)
+    return Requirement(Backend(_SIMULATION), built.prepared.tests, tolerance)
+
+
+def _always_in_fp32(built: Built) -> dict[str, Reason]:
+    inputs = built.manifest().inputs
+    integers = [blob.blob for blob in inputs if not blob.model_dtype.startswith("float")]
+    weights = {
+        layer.name: Reason(f"a weight {problem}", is_unusual=True)
+        for layer in built.net
+        if (problem := weight_problem(layer))
+    }
+    return weights | exact_layers(built.net, integers, weights)
+
+
+@contextmanager
+def _trying(built: Built, precision: Precision, requirement: Requirement) -> Iterator[Runs]:
+    net: Net = precision.applied_to(built.net)
+    runs = built.written(simulate_fp16(net) if requirement.backend.name == _SIMULATION else net)
+    yield runs
+    shutil.rmtree(runs.files.folder)
+
+
+def _failing(runs: Runs, requirement: Requirement) -> tuple[list[Trial], float]:
+    """The trials that fail, and the worst error."""
+    try:
+        verdict = runs.verdict(requirement)
+    except ExportError as error:  # a crash, which garbage in a lookup or a size can cause
+        if error.findings[0].code != "ncnn-crashed":
+            raise
+        return requirement.tests.trials[:1], float("inf")
+    return list({id(trial): trial for trial, _ in verdict.failures}.values()), verdict.worst
+
+
+def _mended(
+    built: Built,
+    precision: Precision,
+    unmet: Requirement,
+    trials: list[Trial],
+    on_step: Callable[[str], None],
+) -> Precision | None:
+    """A precision at which these trials pass, if there is one."""
+    net, name, attempts = built.net, unmet.backend.name, count(1)
+    strict = Requirement(unmet.backend, unmet.tests.only(trials), unmet.tolerance * _MARGIN)
+
+    def passes(candidate: Precision) -> bool:
+        on_step(f"Finding the layers that need fp32 in {name}, run {next(attempts)}")
+        with _trying(built, candidate, unmet) as runs:
+            return not _failing(runs, strict)[0]
+
+    why = Reason(f"in {name}, the error is too large without it", is_measured=True)
+    with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
+        if _failing(full, replace(strict, tolerance=unmet.tolerance))[0]:
+            return None
+        exact = full.runner().survey(trials[0].arrays)
+    wider = precision.keeping(search.out_of_range(net, exact))
+    if wider != precision and passes(wider):
+        return wider
+    rounded = exact  # which blames no layer, should the run crash
+    with _trying(built, wider, unmet) as runs, suppress(ExportError):
+        rounded = runs.runner(unmet.backend).survey(trials[0].arrays)
+    return search.fewest_in_fp32(net, wider, exact, rounded, passes, why)
+
+
+def _evidence(predicted: float, report: Report) -> str:
+    ran = [f"{t.name}: {t.method}" for t in report.targets if t.method.startswith("run on")]
+    prediction = f"The error in fp16 is predicted at {predicted:.2g}, by rounding on this CPU"
+    return "; ".join([prediction, *ran]) if ran else f"{prediction}; nothing ran on a device"

@@ -1,0 +1,1 @@
+"""What ships with a user's program. It needs numpy and ncnn alone."""

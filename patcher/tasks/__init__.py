@@ -1,0 +1,1 @@
+"""A model to the entry points that are exported."""

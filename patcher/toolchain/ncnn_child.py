@@ -1,0 +1,89 @@
+"""The child process that runs ncnn. It needs numpy and ncnn alone, so an emulator can run it.
+
+It works in its current folder: `inputsN.npz` goes in, and `resultN` comes out.
+"""
+
+import json
+import pickle
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ncnn
+import numpy as np
+
+from patcher.errors import PatcherError
+from patcher.net.layers import read_layers
+from patcher.net.survey import BlobSummary
+from patcher.runtime.loader import NcnnModel
+
+
+def _outputs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+    return [_plain(array) for array in model.run_blobs(inputs)]
+
+
+def _survey(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+    summaries: dict[str, Any] = {}
+    for blob, values in _each_blob(model, inputs, keep=False):
+        if isinstance(values, str):
+            summaries[blob] = summaries[values]
+        else:
+            summary = BlobSummary.of(values)
+            summaries[blob] = summary.shape, _plain(summary.sample), summary.fp16_problem
+    return summaries
+
+
+def _blobs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+    files: dict[str, str] = {}
+    for blob, values in _each_blob(model, inputs, keep=True):
+        if isinstance(values, str):
+            files[blob] = files[values]
+        else:
+            files[blob] = f"{number}-{len(files)}.npy"
+            np.save(files[blob], values.ravel())
+    return files
+
+
+def _each_blob(
+    model: NcnnModel, inputs: list[np.ndarray], keep: bool
+) -> Iterator[tuple[str, np.ndarray | str]]:
+    """With its values, or with the name of the blob that it is a copy of."""
+    ids = {blob.blob for blob in model.manifest.inputs if blob.dtype == "int32"}
+    with model.fed(inputs) as (extractor, _):
+        extractor.set_light_mode(not keep)
+        for layer in read_layers(model.param):
+            if ids.intersection(layer.inputs[:1]) and layer.kind != "Embed":
+                ids.update(layer.outputs)
+            for blob in layer.outputs:
+                if layer.kind == "Split":
+                    yield blob, layer.inputs[0]
+                    continue
+                status, mat = extractor.extract(blob)
+                values = np.zeros(0, "f") if status or mat.empty() else mat.numpy(batch_index=0)
+                yield blob, values.view("i") if blob in ids else values
+
+
+def _plain(array: np.ndarray) -> tuple[tuple[int, ...], bytes]:
+    """An emulator has its own numpy, whose pickles another version may not read."""
+    return array.shape, array.astype(np.float32, copy=False).tobytes()
+
+
+def _main(job: str, manifest: str = "", count: str = "0", settings: str = "{}") -> None:
+    if job == "vulkan-device":
+        found = ncnn.get_gpu_count() and ncnn.get_gpu_info(ncnn.get_default_gpu_index())
+        Path("device.txt").write_text(found.device_name() if found else "", encoding="utf-8")
+        return
+    model = NcnnModel(Path(manifest), **json.loads(settings))
+    work = {"outputs": _outputs, "survey": _survey, "blobs": _blobs}[job]
+    for number in range(int(count)):
+        with np.load(f"inputs{number}.npz") as inputs:
+            result = work(model, list(inputs.values()), number)
+        Path(f"result{number}").write_bytes(pickle.dumps(result, protocol=4))
+
+
+if __name__ == "__main__":
+    try:
+        _main(*sys.argv[1:])
+    except (PatcherError, OSError) as error:
+        sys.exit(str(error))

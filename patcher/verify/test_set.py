@@ -1,0 +1,53 @@
+"""Inputs with the model's answers, which pass or fail any runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from patcher.report.summary import OutputError
+from patcher.toolchain.runner import Runner
+from patcher.verify.compare import Results, worst_by_output
+from patcher.verify.trials import Trial
+
+
+@dataclass(frozen=True)
+class Verdict:
+    errors: list[OutputError]
+    failures: list[tuple[Trial, str]]  # for each output that fails, where first and how
+
+    @property
+    def worst(self) -> float:
+        return max(output.error for output in self.errors)
+
+
+@dataclass(frozen=True)
+class TestSet:
+    names: list[str]
+    trials: list[Trial]
+    scales_from: Sequence[Trial] = ()  # if not from `trials`
+
+    @property
+    def inputs(self) -> list[list]:
+        return [trial.inputs for trial in self.trials]
+
+    def run(self, runner: Runner, tolerance: float) -> Verdict:
+        return self.verdict(runner.run([trial.arrays for trial in self.trials]), tolerance)
+
+    def verdict(self, results: Sequence[Results], tolerance: float) -> Verdict:
+        """`results` has the outputs for each trial."""
+        expected, known = ([t.expected for t in each] for each in (self.trials, self.scales_from))
+        rows = list(worst_by_output(self.names, expected, results, tolerance, known))
+        failures = [
+            (self.trials[place], f"on {self.trials[place].label}, {error.name} {how}")
+            for error, place, how in rows
+            if place is not None
+        ]
+        return Verdict([error for error, _, _ in rows], failures)
+
+    def only(self, trials: Sequence[Trial]) -> "TestSet":
+        """These trials, judged as they would be among the others."""
+        return replace(self, trials=list(trials), scales_from=self.scales_from or self.trials)
+
+    def smallest(self, count: int) -> "TestSet":
+        """For a runner that is too slow for them all."""
+        by_size = sorted(self.trials, key=lambda trial: sum(x.numel() for x in trial.inputs))
+        return self.only(by_size[:count])

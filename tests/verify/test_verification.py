@@ -1,0 +1,142 @@
+"""Verification must fail when it should."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import patcher
+from patcher.verify.compare import compare
+from patcher.verify.fresh import Spread, draw
+
+
+def helper(x):
+    return x.abs()
+
+
+def uses_helper(x):
+    return helper(x)
+
+
+def test_a_wrong_rule_is_caught(refused, own_patches):
+    @patcher.rule(torch.ops.aten.atan2, why="test")
+    def one_quadrant(y, x):
+        return (y / x).atan()
+
+    (finding,) = refused(torch.atan2, torch.randn(30), torch.randn(30))
+    assert finding.code == "mismatch"
+    assert "a rule is wrong" in finding.why
+
+
+def test_a_patch_that_is_right_on_the_example_alone_is_caught(refused, own_patches):
+    example = torch.randn(30)
+
+    @patcher.module_patch(f"{__name__}:helper", why="test")
+    def remembered(x):
+        return x * example.sign()
+
+    (finding,) = refused(uses_helper, example)
+    assert "fresh inputs" in finding.message
+    assert "module patch" in finding.why
+
+
+BRANCHES = {
+    "branch": lambda x: x * 2 if x.mean() > -1 else x,
+    "number": lambda x: x / x.abs().max().item(),
+    "list": lambda x: x * max(x.tolist()),
+    "numpy": lambda x: torch.from_numpy(np.cumsum(x.numpy())) + x,
+    "size": lambda x: x * len(x[x > 0]),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_frozen_value_that_matters_fails_with_its_line(name, refused):
+    (finding,) = refused(BRANCHES[name], torch.randn(30))
+    assert finding.code == "frozen-value"
+    assert finding.origin.source.startswith(f'"{name}"')
+
+
+def test_a_shortcut_for_an_unpadded_example_is_caught(refused):
+    def model(x, mask):
+        return x if mask.all() else x * mask
+
+    assert refused(model, torch.randn(9), torch.ones(9).bool())[0].code == "frozen-value"
+
+
+def test_a_harmless_branch_is_a_warning(converts):
+    def model(x):
+        assert not x.isnan().any()
+        return x.relu() if x.min() < 0 else x
+
+    findings = converts(model, torch.randn(30)).result.report.findings
+    assert [(f.code, f.severity) for f in findings] == [("frozen-value", "warning")] * 2
+
+
+def test_an_integer_beyond_float32_is_a_finding(refused):
+    (finding,) = refused(lambda x: (x * 1_000_003 + 1) % 7, torch.arange(100))
+    assert finding.code == "large-integer"
+
+
+def test_a_model_that_keeps_state_is_caught(refused):
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(9))
+
+        def forward(self, x):
+            return self.total.add_(x).clone()
+
+    assert "keeps state" in refused(Running(), torch.randn(9))[0].why
+
+
+def test_random_numbers_are_refused(refused):
+    assert "random" in refused(lambda x: x + torch.randn(9), torch.randn(9))[0].why
+
+
+def test_a_result_of_nan_proves_nothing(refused):
+    assert refused(torch.sqrt, -torch.rand(9))[0].code == "unverifiable"
+
+
+def test_the_tolerance_follows_fp16_and_can_be_set(converts, refused):
+    model, x = nn.Linear(64, 64), torch.randn(1, 64)
+    (full,), (half,) = (converts(model, x, fp16=f).result.report.errors for f in (False, True))
+    assert (full.tolerance, half.tolerance) == (1e-3, 2e-2)
+    assert full.error < 1e-6 < half.error
+    assert "fp16" in refused(model, x, fp16=True, tolerance=1e-6)[0].next
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "passes"),
+    [
+        ([1000.0, 0], [1000.5, 0.5], True),
+        ([1e-6, 0], [2e-6, 0], False),
+        ([1.0, np.inf, np.nan], [1, np.inf, np.nan], True),
+        ([1.0, 2], [1, np.nan], False),
+        ([1.0, np.inf], [1, 3e38], False),
+        ([100_000, 1], [100_001, 1], False),
+        ([True, False], [1, 1e-6], False),
+        ([[1.0, 1, 1]] * 2, [[1.0, 1]] * 3, False),
+    ],
+)
+def test_comparison(expected, actual, passes):
+    assert compare(np.array(expected), np.array(actual, float), 1e-3, 0).passes == passes
+
+
+def draws(example, vocabulary=None):
+    rng = np.random.default_rng(0)
+    return torch.stack(
+        [draw(example, example.shape, vocabulary, Spread.WIDE, rng) for _ in range(30)]
+    )
+
+
+def test_fresh_inputs_keep_to_the_domain():
+    ids = draws(torch.tensor([[5, 6, 7, 6, 2]]), vocabulary=50)
+    assert ids.min() >= 0
+    assert 40 < ids.max() < 50
+    masks = draws(torch.ones(1, 9).long())
+    assert masks[..., 0].all()
+    assert (masks.diff() <= 0).all()
+    assert len(masks.sum(-1).unique()) > 3
+    assert draws(torch.rand(40)).min() >= 0
+    signed = torch.randn(40)
+    assert (draws(signed).sign() != signed.sign()).any(0).all()
