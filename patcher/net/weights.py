@@ -1,7 +1,6 @@
 """The arrays of a .bin file."""
 
 import mmap
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -77,8 +76,10 @@ class Weight:
 
 def has_fp16(path: Path) -> bool:
     with _mapped(path) as content:
-        places = (found.start() for found in re.finditer(re.escape(_TAGS[FP16]), content))
-        return any(place % _ALIGNMENT == 0 for place in places)
+        place = content.find(_TAGS[FP16])
+        while place > 0 and place % _ALIGNMENT:
+            place = content.find(_TAGS[FP16], place + 1)
+        return place >= 0
 
 
 def is_stored_in(path: Path, values: np.ndarray) -> bool:
