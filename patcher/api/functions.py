@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,7 @@ def export(
     timeout: float = DEFAULT_TIMEOUT,
     disable: Iterable[str] = (),
     target: str | Iterable[str] = (),
+    state: Mapping[str, str] | None = None,
 ) -> PatchedModel:
     """Converts `model` to ncnn files beside `ptpath`, and proves that they match it.
 
@@ -69,7 +70,8 @@ def export(
         "pnnxparam": pnnxparam, "pnnxbin": pnnxbin, "pnnxpy": pnnxpy, "pnnxonnx": pnnxonnx,
         "ncnnparam": ncnnparam, "ncnnbin": ncnnbin, "ncnnpy": ncnnpy, "ptpath": ptpath,
     }  # fmt: skip
-    spec = ExportSpec(bool(fp16), tolerance, timeout, _names(disable), find_targets(_names(target)))
+    targets = find_targets(_names(target))
+    spec = ExportSpec(bool(fp16), tolerance, timeout, _names(disable), targets, state=state or {})
     notes = apply_pnnx_settings(device, _names(customop), _names(moduleop), optlevel)
     source = model if isinstance(model, Source) else Source(model, Path(ptpath).stem)
     given = {key: Path(path) for key, path in paths.items() if path is not None}

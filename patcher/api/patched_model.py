@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from patcher.errors import UsageError
 from patcher.graph.ir import type_of
 from patcher.graph.sizes import is_fixed
+from patcher.pipeline.blob_roles import initial_states
 from patcher.pipeline.convert import Converted
 from patcher.pipeline.preparing import Prepared
+from patcher.runtime.manifest import GUARD, STATE
 from patcher.toolchain.emit import Emitted
 
 
@@ -19,8 +21,8 @@ class Adapter:
 
     def __init__(self, prepared: Prepared) -> None:
         self._arguments, self._results = prepared.subject.arguments, prepared.results
-        self._inputs = [type_of(node) for node in prepared.program.inputs]
-        self._outputs = [type_of(node) for node in prepared.captured.outputs]
+        self._inputs = [*map(type_of, prepared.program.inputs[: len(self._arguments.names)])]
+        self._outputs = [*map(type_of, prepared.captured.outputs[: len(self._results.names)])]
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
         tensors = self._arguments.of_call(args, kwargs)
@@ -37,7 +39,7 @@ class Adapter:
     def restore(self, flat: Tensor | tuple[Tensor, ...]) -> Any:
         outputs = []
         for x, wanted in zip(
-            flat if isinstance(flat, tuple) else [flat], self._outputs, strict=True
+            flat if isinstance(flat, tuple) else [flat], self._outputs, strict=False
         ):
             if x.ndim != len(wanted.shape):
                 x = x.reshape([size if is_fixed(size) else -1 for size in wanted.shape])
@@ -52,6 +54,38 @@ class Adapter:
         nn.Module.register_forward_hook(traced, lambda _, args, flat: self.restore(flat))
 
 
+class Extras:
+    """Does in PyTorch what the loader does for the files: state, noise and guards."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        subject, self._sizes = prepared.subject, prepared.program.sizes
+        self._outputs, own = subject.extra_outputs, len(subject.arguments.names)
+        types = map(type_of, prepared.program.inputs[own:])
+        self._inputs = list(zip(subject.extra_inputs, types, strict=True))
+        self._state = {
+            subject.extra_inputs[place - own].about: torch.from_numpy(values)
+            for place, values in initial_states(subject).items()
+        }
+
+    def inputs_beside(self, own: Sequence[Tensor]) -> list[Tensor]:
+        symbols = self._sizes.symbols.items() if self._inputs else ()
+        known = {self._sizes.current(s): own[i].shape[d] for (i, d), s in symbols if i < len(own)}
+        makers = {"normal": torch.randn, "uniform": torch.rand}
+        return [
+            self._state[extra.about].to(wanted.dtype)
+            if extra.about in self._state
+            else makers.get(extra.about, torch.zeros)(self._sizes.resolve(wanted.shape, known))
+            for extra, wanted in self._inputs
+        ]
+
+    def take(self, outputs: Sequence[Tensor]) -> None:
+        pairs = list(zip(reversed(self._outputs), reversed(outputs), strict=False))
+        for extra, value in () if torch.jit.is_tracing() else pairs:
+            if extra.role == GUARD and value.any():
+                raise UsageError(f"the export assumes that {extra.about}\nThese inputs break that.")
+        self._state = {extra.name: value for extra, value in pairs if extra.role == STATE}
+
+
 class PatchedModel(nn.Module):
     """Called like the original, but made only of operators that export."""
 
@@ -60,10 +94,14 @@ class PatchedModel(nn.Module):
         self.report = converted.report
         self.flat = Emitted(converted.prepared.program)
         self._adapter = Adapter(converted.prepared)
+        self._extras = Extras(converted.prepared)
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._adapter.restore(self.flat(*self._adapter.flatten(args, kwargs)))
+        own = self._adapter.flatten(args, kwargs)
+        outputs = self.flat(*own, *self._extras.inputs_beside(own))
+        self._extras.take(outputs if isinstance(outputs, tuple) else (outputs,))
+        return self._adapter.restore(outputs)
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from patcher.capture.attributes import changed_leaves, snapshot
 from patcher.capture.exported import replay_exported
 from patcher.capture.model_recorder import Frozen, ModelRecorder, PythonEscapes
 from patcher.capture.origins import Locator
@@ -35,6 +36,7 @@ class Captured:
     frozen: list[Frozen]
     patches: Counter[Patch]
     findings: list[Finding]
+    changes_model: bool
 
 
 class CaptureError(ExportError):
@@ -61,9 +63,9 @@ def capture(
     recorder = ModelRecorder(builder, sizes, example, fake)
     for index, tensor in enumerate(inputs):
         recorder.track(tensor, builder.input(f"in{index}", TensorType.of(tensor)))
-    args, kwargs = subject.arguments.call(inputs)
 
     with rolled_back(subject.root):
+        before = snapshot(subject.root)
         with _failure_as_finding(locator, recorder), whole_operators(), announce_export():
             with (
                 recorder,
@@ -71,12 +73,15 @@ def capture(
                 replaying_torchscript(locator),
                 module_patches(subject.root, disabled) as applied,
             ):
-                result = _runner(subject, locator)(*args, **kwargs)
-            builder.graph.output([recorder.node(tensor) for tensor in tensors_in(result)])
+                result, extras = subject.run(_runner(subject, locator), inputs)
+            builder.graph.output([recorder.node(tensor) for tensor in tensors_in((result, extras))])
+        changes = changed_leaves(before, snapshot(subject.root), recorder.has_written)
         recorder.release_written()
     locator.outermost = None
     results = Structure(result, keep_objects=False)
-    return Captured(recorder.program, results, recorder.frozen, applied.calls, applied.findings)
+    return Captured(
+        recorder.program, results, recorder.frozen, applied.calls, applied.findings, bool(changes)
+    )
 
 
 def _fakes(

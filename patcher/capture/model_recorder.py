@@ -80,6 +80,10 @@ class ModelRecorder(Recorder):
         super().before_write(tensor)
         self._written.add(storage_key(tensor))
 
+    def has_written(self, tensor: Tensor) -> bool:
+        """Of a tensor from before the run."""
+        return tensor in self._nodes or storage_key(tensor) in self._written
+
     def release_written(self) -> None:
         """Keeps the weights as the model's own code left them, before they are rolled back."""
         for storage in self._written:

@@ -2,7 +2,8 @@
 
 import operator
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
@@ -24,7 +25,7 @@ from patcher.torch_private import (
     storage_key,
 )
 
-_MUTABLE = (dict, list, set)
+_MUTABLE = (dict, list, set, deque)
 
 
 @contextmanager
@@ -57,6 +58,13 @@ def rolled_back(model: nn.Module, watch_writes: bool = True) -> Iterator[None]:
         undo.callback(journal.undo)
         with journal if watch_writes else nullcontext(), torch.jit.optimized_execution(False):
             yield
+
+
+@contextmanager
+def watching_writes() -> Iterator[Callable[[Tensor], bool]]:
+    """Yields a test of whether the block wrote to a tensor from before it."""
+    with _WriteJournal() as journal:
+        yield lambda tensor: storage_key(tensor) in journal.written
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
@@ -93,7 +101,7 @@ def _refill(containers: list[Any], earlier: list[Any]) -> None:
         # Passing over what is unchanged also spares the read-only mappings of some libraries.
         if len(now) != len(then) or any(map(operator.is_not, now, then)):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+            (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
 
 class _WriteJournal(DispatchMode):
@@ -102,6 +110,7 @@ class _WriteJournal(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._new_storages: set[int] = set()
+        self.written: set[int] = set()
         self._saved: dict[object, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(
@@ -111,6 +120,7 @@ class _WriteJournal(DispatchMode):
         for tensor in written_tensors(op, args, kwargs):
             storage = storage_key(tensor)
             if storage not in self._new_storages and not isinstance(tensor, FakeTensor):
+                self.written.add(storage)
                 region = (storage, tensor.storage_offset(), tensor.shape, tensor.stride())
                 if region not in self._saved:
                     self._saved[region] = tensor.detach(), tensor.clone()

@@ -46,6 +46,7 @@ def make_job(
         targets,
         given.get("repeat", max((target.repeat for target in targets), default=0)),
         html is not None,
+        _state(given.get("state", {})),
     )
     switches = given.get("onnx", False), given.get("trust_remote_code", False)
     return Job(given["model"], settings, spec, output, html, *switches, name, root)
@@ -73,6 +74,13 @@ def configured_jobs(given: Mapping[str, Any]) -> dict[str, Callable[[], Job]]:
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:
     items = [given] if isinstance(given, str) else given
     return tuple(name.strip() for item in items for name in str(item).split(","))
+
+
+def _state(given: Mapping[str, str] | Iterable[str]) -> Mapping[str, str]:
+    pairs = _changes(given if isinstance(given, Mapping) else _names(given))
+    if "" in pairs.values():
+        raise UsageError("--state takes an input and an output, as in --state h=h_next")
+    return pairs
 
 
 def _changes(given: Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:

@@ -39,6 +39,7 @@ def convert(
     settings: p.Settings = None,
     output: p.Folder = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the patched model as ONNX.")] = False,
+    state: p.State = None,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,

@@ -29,6 +29,9 @@ Targets = Annotated[
 Limits = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Change a target's limit: image_width=8192.")
 ]
+State = Annotated[
+    list[str] | None, Option(metavar="IN=OUT", help="That output is the next call's input.")
+]
 Tolerance = Annotated[
     float | None, Option(help="The error allowed, as a share of each output's scale.")
 ]

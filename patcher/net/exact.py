@@ -16,12 +16,16 @@ from patcher.net.precision import Reason
 WHOLE = Reason("it computes with integers, masks or positions")
 DECIDES = Reason("it leads to a comparison or a rounding")
 COORDINATES = Reason("it is a lookup, or leads to the coordinates of one")
+CARRIED = Reason("it leads to state, in which rounding would add up")
 
 _ROUNDINGS = {Unary.CEIL, Unary.FLOOR, Unary.ROUND, Unary.SIGN, Unary.TRUNC}
 
 
 def exact_layers(
-    net: Net, integer_inputs: Collection[str], full_weights: Collection[str]
+    net: Net,
+    integer_inputs: Collection[str],
+    states: Collection[str],
+    full_weights: Collection[str],
 ) -> dict[str, Reason]:
     """By name. A table among the layers with `full_weights` stays exact up to the next product."""
     tables = [x.outputs[0] for x in net if x.kind == "Embed" and x.name in full_weights]
@@ -30,7 +34,8 @@ def exact_layers(
     lookups = [layer for layer in net if layer.kind == "GridSample"]
     grids = [layer.name for layer in lookups] + [*_leading_to(net, (x.inputs[1] for x in lookups))]
     return (
-        dict.fromkeys(_leading_to(net, decided), DECIDES)
+        dict.fromkeys(_leading_to(net, states), CARRIED)
+        | dict.fromkeys(_leading_to(net, decided), DECIDES)
         | dict.fromkeys(grids, COORDINATES)
         | found
     )

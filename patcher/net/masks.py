@@ -2,7 +2,8 @@
 
 There `finfo.min` is minus infinity, so a row that is all hidden turns to NaN, and spoils the rest.
 A smaller constant would change such rows in fp32. So the scores get a floor that the net computes:
--22,026 where it runs in fp16, and minus infinity where it does not.
+-665 where it runs in fp16, and minus infinity where it does not. It is no lower because ARM's
+attention divides the mask by its scale.
 """
 
 from collections.abc import Collection
@@ -12,17 +13,18 @@ import numpy as np
 
 from patcher.net.kinds import Binary, Unary, is_product, scalar_of, value_inputs
 from patcher.net.layers import Layer
-from patcher.net.limits import LARGEST, scale_of
+from patcher.net.limits import scale_of
 from patcher.net.net import Net, Step, chain
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
 
 _HAS_MASK = 5  # a setting of SDPA and MultiHeadAttention
+_VAST = 1000
 _ROUNDED_IN_FP16 = np.array([2048.25], np.float32)
 _FLOOR: list[Step] = [
     ("BinaryOp", {0: Binary.SUB, 1: 1, 2: 2048.0}),  # 0 in fp16, else 0.25
     ("BinaryOp", {0: Binary.MUL, 1: 1, 2: 400.0}),
-    ("BinaryOp", {0: Binary.ADD, 1: 1, 2: 10.0}),
+    ("BinaryOp", {0: Binary.ADD, 1: 1, 2: 6.5}),
     ("UnaryOp", {0: Unary.EXP}),
     ("UnaryOp", {0: Unary.NEG}),
 ]
@@ -64,15 +66,13 @@ def _mask_of(layer: Layer) -> str:
 
 
 def _vast_blobs(net: Net) -> set[str]:
-    """Those that a constant beyond fp16's range reaches, before any softmax or product."""
+    """Those that a vast constant reaches, before any softmax or product."""
     vast: set[str] = set()
     for layer in net:
         if layer.kind == "MemoryData":
-            is_vast = any(scale_of(weight.values) > LARGEST for weight in layer.weights)
+            is_vast = any(scale_of(weight.values) > _VAST for weight in layer.weights)
         else:
-            is_vast = abs(scalar_of(layer) or 0) > LARGEST or not vast.isdisjoint(
-                value_inputs(layer)
-            )
+            is_vast = abs(scalar_of(layer) or 0) > _VAST or not vast.isdisjoint(value_inputs(layer))
         if is_vast and not is_product(layer) and layer.kind != "Softmax":
             vast.update(layer.outputs)
     return vast

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from patcher.net.kinds import SOURCES, Shapes, multiply_adds
 from patcher.net.layers import Layer
 from patcher.net.masks import floor_masks
 from patcher.net.net import Net, fed_through
+from patcher.net.weights import Weight
 
 FEATURE_MASK = 31
 _NO_VULKAN = 16
@@ -54,6 +57,11 @@ class Precision:
         """Of the multiply-adds."""
         work = {layer.name: multiply_adds(layer, shapes) for layer in net}
         return 1 - sum(work[name] for name in self.in_fp32) / max(sum(work.values()), 1)
+
+
+def constant_in_fp32(name: str, values: np.ndarray) -> Layer:
+    settings = {0: str(values.size), FEATURE_MASK: str(_FP32_ON_THE_CPU)}
+    return Layer("MemoryData", name, (), (name,), settings, (Weight.of(values),))
 
 
 def may_use_fp16(layer: Layer) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from patcher.net.kinds import SOURCES, is_product, multiply_adds, value_inputs
 from patcher.net.layers import Layer
+from patcher.net.limits import LARGEST
 from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
 from patcher.net.survey import Survey, shapes_in
@@ -16,7 +17,7 @@ Passes = Callable[[Precision], bool]
 
 _INHERITED = 0.7  # of a layer's blame, by those that rounded its inputs
 _TAKE_MASKS = {"MultiHeadAttention", "SDPA", "Softmax"}  # to these, any vast number is as good
-_HIDDEN = -1e4
+_HIDDEN = -600
 
 
 def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
@@ -24,7 +25,7 @@ def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
     found = {}
     for layer in (layer for layer in net if layer.kind != "Input"):
         inputs = list(value_inputs(layer))
-        if layer.kind in _TAKE_MASKS and survey[inputs[-1]].sample.max() < -_HIDDEN:
+        if layer.kind in _TAKE_MASKS and survey[inputs[-1]].sample.max() <= LARGEST:
             inputs.pop()
         if problems := [survey[blob].fp16_problem for blob in inputs if survey[blob].fp16_problem]:
             found[layer.name] = Reason(f"its input {problems[0]}")

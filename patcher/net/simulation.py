@@ -40,13 +40,31 @@ def _with_rounded_constants(layer: Layer) -> Layer:
     return replace(layer, weights=tuple(weight.in_fp16() for weight in layer.weights))
 
 
+def _winograd_gain(layer: Layer) -> float:
+    """ARM runs a wide 3x3 convolution in Winograd's form, whose transforms magnify rounding.
+
+    The gains were measured in aarch64 ncnn, for tiles of 4 and of 6.
+    """
+    if layer.kind != "Convolution":
+        return 0
+    kernel, dilation, stride = (
+        (layer.setting(n, 1), layer.setting(n + 10, layer.setting(n, 1))) for n in (1, 2, 3)
+    )
+    if (kernel, dilation, stride) != ((3, 3), (1, 1), (1, 1)):
+        return 0
+    fewer, more = sorted((depth_of(layer) // 9, layer.setting(0)))
+    if fewer >= 16:
+        return 50
+    return 80 if 16 <= more <= 128 else 0
+
+
 def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
     """A product also rounds each partial sum, so its error grows with the root of their number.
 
     The result's own rounding error, scaled up, stands in for that: it is as good as random, follows
     the result's size, and is zero where the sums are exact.
     """
-    gain = math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2)
+    gain = math.hypot(math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2), _winograd_gain(layer))
     if not is_product(layer) or gain <= 1:
         return chain("round", raw, result, _ROUND, layer.origin)
     plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from patcher.errors import ExportError
 from patcher.net.passes import optimise
+from patcher.pipeline.blob_roles import with_initial_states
 from patcher.pipeline.model_targets import check_targets_and_write_onnx
 from patcher.pipeline.precision import choose_precision, stock_fp16_findings
 from patcher.pipeline.preparing import Prepared, capture_and_lower, prove_in_torch
@@ -22,6 +24,8 @@ from patcher.tasks.entry_point import EntryPoint
 from patcher.tasks.forward import entry_points
 from patcher.toolchain.emit import trace_program
 from patcher.toolchain.files import scratch_folder
+from patcher.verify.calls import run_of_calls
+from patcher.verify.runs import Runs
 
 Destinations = Mapping[str, Path]
 
@@ -56,21 +60,34 @@ def _convert_entry(
     onnx_files = check_targets_and_write_onnx(
         built.prepared, targets, spec, folder, destinations.get(ONNX), report
     )
-    built = replace(built, net=optimise(built.net))
+    built = replace(built, net=optimise(with_initial_states(built.net, built.prepared.subject)))
     choice = choose_precision(built, targets, spec)
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
+    _prove_state(built.prepared, choice.runs, spec, report)
     choice.describe_in(report)
     valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
     return Proved(built, choice.runs.files, valid, choice.has_fp16, onnx_files)
+
+
+def _prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report) -> None:
+    if not (calls := run_of_calls(prepared.subject, prepared.tests, prepared.fed_back)):
+        return
+    spec.on_step("Verifying a run of calls")
+    results = runs.runner().run_in_turn([trial.arrays for trial in calls.trials])
+    own = [outputs[: len(calls.names)] for outputs in results]
+    if failures := calls.verdict(own, spec.tolerance_for(spec.fp16)).failures:
+        why = "each call matches by itself, so the state drifts, or does not start as zeros"
+        raise ExportError(Finding("mismatch", f"in ncnn, {how}", why=why) for _, how in failures)
+    report.calls = len(calls.trials)
 
 
 def convert_to_trace(subject: Subject, spec: ExportSpec, in_ncnn: bool) -> tuple[Converted, Any]:
     """The user takes the trace to stock pnnx, so what is proved is pnnx's net, with no pass."""
     with reporting(subject, spec) as report, scratch_folder(0) as scratch:
         if not in_ncnn:
-            prepared = prove_in_torch(subject, spec, report)
+            prepared = prove_in_torch(subject, spec, report, has_loader=False)
             return Converted(prepared, report), trace_program(prepared.program, subject.examples[0])
-        lowered = capture_and_lower(subject, spec, report)
+        lowered = capture_and_lower(subject, spec, report, has_loader=False)
         built = through_pnnx(lowered, spec, {}, scratch / "trace", report)
         prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
         report.findings += stock_fp16_findings(built, spec)
@@ -79,4 +96,4 @@ def convert_to_trace(subject: Subject, spec: ExportSpec, in_ncnn: bool) -> tuple
 
 def patch_model(subject: Subject, spec: ExportSpec) -> Converted:
     with reporting(subject, spec) as report:
-        return Converted(prove_in_torch(subject, spec, report), report)
+        return Converted(prove_in_torch(subject, spec, report, has_loader=False), report)

@@ -19,6 +19,7 @@ from patcher.net.survey import shapes_in
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, merge_repeats
 from patcher.report.summary import KeptLayer, PrecisionSummary, Report
+from patcher.runtime.manifest import STATE
 from patcher.sources.spec import FP16_TOLERANCE, ExportSpec
 from patcher.targets.target import Target
 from patcher.toolchain.ncnn_runner import Backend
@@ -120,14 +121,15 @@ def _prediction(built: Built, spec: ExportSpec) -> Requirement:
 
 
 def _always_in_fp32(built: Built) -> dict[str, Reason]:
-    inputs = built.manifest().inputs
-    integers = [blob.blob for blob in inputs if not blob.model_dtype.startswith("float")]
+    manifest = built.manifest()
+    states = [blob.blob for blob in manifest.outputs if blob.role == STATE]
+    integers = [blob.blob for blob in manifest.inputs if not blob.model_dtype.startswith("float")]
     weights = {
         layer.name: Reason(f"a weight {problem}", is_unusual=True)
         for layer in built.net
         if (problem := weight_problem(layer))
     }
-    return weights | exact_layers(built.net, integers, weights)
+    return weights | exact_layers(built.net, integers, states, weights)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The stages up to pnnx: the reference, capture, lowering, and the test set."""
 
 from dataclasses import dataclass
+from itertools import chain, count
 
 import numpy as np
 
@@ -10,13 +11,16 @@ from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
 from patcher.graph.ir import Program
 from patcher.lowering.blobs import blob_findings
-from patcher.lowering.passes import lower
+from patcher.pipeline.blob_roles import fed_back, mark_roles
+from patcher.pipeline.guarding import lower_with_guards
+from patcher.pipeline.purifying import capture_pure
 from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch, Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.structure import Structure
 from patcher.sources.subject import Subject
-from patcher.verify.frozen import frozen_findings
+from patcher.verify.assumptions import integer_assumptions
+from patcher.verify.frozen import judge_frozen
 from patcher.verify.in_torch import TorchRunner
 from patcher.verify.integers import integer_findings
 from patcher.verify.size_conditions import size_findings
@@ -27,12 +31,14 @@ from patcher.verify.trials import FreshTrials, Trial, example_trials
 
 @dataclass(frozen=True)
 class Lowered:
-    """An entry point as a graph that pnnx converts. It has met only its examples."""
+    """An entry point as a graph that pnnx converts."""
 
     subject: Subject
     captured: Captured
     program: Program
     examples: list[Trial]
+    others: list[Trial] | None  # None until the model has met fresh inputs
+    fed_back: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -45,52 +51,81 @@ class Prepared:
     results: Structure
     tests: TestSet
     fresh: FreshTrials
+    fed_back: dict[int, int]  # the model's own inputs that are state, each with its output
 
 
-def capture_and_lower(subject: Subject, spec: ExportSpec, report: Report) -> Lowered:
-    """Most errors are only added to the report, so that one run tells of them all."""
+def capture_and_lower(
+    subject: Subject, spec: ExportSpec, report: Report, has_loader: bool = True
+) -> Lowered:
+    """Most errors are only added to the report, so that one run tells of them all.
+
+    State, noise and guards need a loader to look after them, which a bare trace has not.
+    """
     spec.on_step("Running the model")
-    trials = example_trials(subject)
+    given, examples, others = subject, example_trials(subject), None
 
     spec.on_step("Capturing the graph")
-    captured = capture_all_sizes(subject, spec.disable)
-    names = output_names(captured.results)
-    report.findings += captured.findings + _result_findings(captured, trials[0])
-    report.findings += blob_findings(captured.program, subject.names, names)
-
-    if findings := size_findings(subject, captured.program, trials):
+    if has_loader:
+        subject, captured = capture_pure(subject, spec)
+    else:
+        captured = capture_all_sizes(subject, spec.disable)
+    examples = examples if subject is given else example_trials(subject)
+    graph, names = captured.program, _all_output_names(subject, captured)
+    report.findings += captured.findings + _result_findings(captured, examples[0])
+    report.findings += blob_findings(graph, subject.names, names)
+    if findings := size_findings(subject, graph, examples):
         raise ExportError(findings)
+    report.findings += integer_findings(graph, subject.examples[0], subject.names)
+    state = fed_back(spec.state, subject.names, names, graph)
+
+    assumptions = integer_assumptions(graph, subject)
+    if captured.frozen:
+        spec.on_step("Running the model on other inputs")
+        fresh = FreshTrials(subject, graph, examples[0])
+        others = fresh.run()
+        findings, steady = judge_frozen(subject, captured, examples + others, fresh)
+        report.findings += findings
+        assumptions += steady
 
     spec.on_step("Lowering the graph")
-    lowering = lower(captured.program, spec.disable)
-    report.findings += lowering.findings or size_findings(subject, lowering.program, trials)
+    wanted = assumptions if has_loader and report.ok else []
+    lowering, guards = lower_with_guards(graph, wanted, spec, report)
+    subject, examples = subject.extended(guards), guards.expected_of(examples)
+    mark_roles(graph, subject, state, names)
+    report.findings += lowering.findings or size_findings(subject, lowering.program, examples)
     report.patches += [AppliedPatch(p.name, p.why, n) for p, n in captured.patches.items()]
     report.patches += lowering.applied
-    report.findings += integer_findings(captured.program, subject.examples[0], subject.names)
-    return Lowered(subject, captured, lowering.program, trials)
+    others = others and guards.expected_of(others)
+    return Lowered(subject, captured, lowering.program, examples, others, state)
 
 
 def with_test_set(lowered: Lowered, spec: ExportSpec, report: Report) -> Prepared:
     """Raises for every error so far."""
     subject, captured = lowered.subject, lowered.captured
-    spec.on_step("Running the model on other inputs")
     fresh = FreshTrials(subject, captured.program, lowered.examples[0])
-    trials = lowered.examples + fresh.run()
-    report.findings += frozen_findings(subject, captured, trials, fresh)
+    if (others := lowered.others) is None and report.ok:
+        spec.on_step("Running the model on other inputs")
+        others = fresh.run()
     notes = sorted(subject.reference_notes)
     report.findings += [Finding("reference", note, "warning") for note in notes]
     raise_errors(report)
+    trials = lowered.examples + (others or [])
     settled = [with_stable_ties(captured.program, trial) for trial in trials]
     if any(a is not b for a, b in zip(settled, trials, strict=True)):
         message = "topk or sort met equal values, whose order PyTorch leaves open"
         report.findings.append(Finding("ties", message, "warning", why="ncnn puts the first first"))
-    tests = TestSet(output_names(captured.results), settled)
-    return Prepared(subject, captured.program, lowered.program, captured.results, tests, fresh)
+    tests = TestSet(_all_output_names(subject, captured), settled)
+    return Prepared(
+        subject, captured.program, lowered.program, captured.results, tests, fresh, lowered.fed_back
+    )
 
 
-def prove_in_torch(subject: Subject, spec: ExportSpec, report: Report) -> Prepared:
+def prove_in_torch(
+    subject: Subject, spec: ExportSpec, report: Report, has_loader: bool = True
+) -> Prepared:
     """All that can be proved without pnnx."""
-    prepared = with_test_set(capture_and_lower(subject, spec, report), spec, report)
+    prepared = with_test_set(capture_and_lower(subject, spec, report, has_loader), spec, report)
+    subject = prepared.subject
     runner, tolerance = TorchRunner(prepared.program), spec.tolerance_for(False)
     if (verdict := prepared.tests.run(runner, tolerance)).failures:
         route = Route(subject, prepared.captured, prepared.program)
@@ -99,7 +134,17 @@ def prove_in_torch(subject: Subject, spec: ExportSpec, report: Report) -> Prepar
 
 
 def output_names(results: Structure) -> list[str]:
-    return [name if name[:1].isalpha() else f"output.{name}".rstrip(".") for name in results.names]
+    """All different, though `{"a.b": x, "a": {"b": y}}` gives two tensors one path."""
+    names: list[str] = []
+    for path in results.names:
+        name = path if path[:1].isalpha() else f"output.{path}".rstrip(".")
+        numbered = (f"{name}.{number}" for number in count(2))
+        names.append(next(each for each in chain([name], numbered) if each not in names))
+    return names
+
+
+def _all_output_names(subject: Subject, captured: Captured) -> list[str]:
+    return [*output_names(captured.results), *(extra.name for extra in subject.extra_outputs)]
 
 
 def _result_findings(captured: Captured, example: Trial) -> list[Finding]:

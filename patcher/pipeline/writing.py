@@ -1,6 +1,7 @@
 """The last stage: where the files go, and putting them there with their manifest."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +22,7 @@ from patcher.toolchain.pnnx_runner import NCNN_FILES, SIDE_FILES, TRACE, relativ
 from patcher.verify.size_conditions import ValidSizes
 
 MANIFEST, ONNX = "manifest", "onnx"
+_SCRIPTS = NCNN_FILES["ncnnpy"], SIDE_FILES["pnnxpy"]
 _SCRATCH_NAMES = {**pnnx_runner.SCRATCH_NAMES, MANIFEST: MANIFEST_NAME, "ptpath": TRACE}
 
 
@@ -46,11 +48,21 @@ def plan_files(
     files = {key: folder / f"{stem}{suffix}" for key, suffix in suffixes.items()}
     files.update(given)
     taken = {keep.resolve(): "the model"} if keep else {}
+    taken |= _imported_among(files.values())
     for key, path in files.items():
         if (other := taken.setdefault(path.resolve(), key)) != key:
             raise UsageError(f"{path} cannot be both {other} and {key}")
     require_writable(files.values())
     return files
+
+
+def _imported_among(paths: Iterable[Path]) -> dict[Path, str]:
+    """The model's source is whatever Python has loaded so far."""
+    names = {path.resolve().name for path in paths}
+    loaded = (vars(m).get("__file__") for m in list(sys.modules.values()) if type(m) is type(sys))
+    sources = (Path(file) for file in loaded if isinstance(file, str) and Path(file).name in names)
+    # An earlier export's script may have been imported to try it, and is ours to replace.
+    return {x.resolve(): "a source file" for x in sources if not x.name.endswith(_SCRIPTS)}
 
 
 def write(

@@ -94,6 +94,7 @@ class Report:
     runner: str = "ncnn"
     files: list[Path] = field(default_factory=list)
     precision: PrecisionSummary | None = None
+    calls: int = 0  # in the run that proved the state
 
     @staticmethod
     def of_check(stored: dict[str, Any]) -> "Report":
@@ -118,6 +119,8 @@ class Report:
         if not self.errors:
             return "No errors found; pnnx and ncnn were not run"
         verified = f"Verified in {self.runner} on {self.trials} sets of inputs"
+        if self.calls:
+            verified += f" and a run of {self.calls} calls"
         if self.repeats:
             return f"{verified}, and {self.repeats} times over on one thread and on several"
         return verified

@@ -10,33 +10,45 @@ import ncnn
 import numpy as np
 
 from patcher.errors import PatcherError, UsageError
-from patcher.runtime.manifest import SUFFIX, Blob, Manifest, evaluate_formula
+from patcher.runtime.manifest import GUARD, NOISE, STATE, SUFFIX, Blob, Manifest, evaluate_formula
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, precision: str = "fp32"
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    precision: str = "fp32",
+    *,
+    seed: int | None = None,
 ) -> "NcnnModel":
     """Opens `STEM.patcher.json`, which may also be named by its stem or by `STEM.ncnn.param`.
 
     `precision="default"` leaves ncnn's own options on, so that an ARM CPU computes in fp16.
+    `seed` makes a model's noise repeatable.
     """
     if precision not in ("fp32", "default"):
         raise UsageError(f'precision must be "fp32" or "default", not {precision!r}')
     name = os.fspath(path)
     if not name.endswith(".json"):
         name = name.removesuffix(".ncnn.param") + SUFFIX
-    return NcnnModel(Path(name), threads, () if precision == "fp32" else None)
+    return NcnnModel(Path(name), threads, () if precision == "fp32" else None, seed)
 
 
 class NcnnModel:
     """Call it with arrays, by position or by name. It returns the outputs by name."""
 
-    def __init__(self, path: Path, threads: int | None, options: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        threads: int | None,
+        options: Sequence[str] | None,
+        seed: int | None = None,
+    ) -> None:
         """`options` are the `use_...` switches to have on, or None for ncnn's own."""
         self.manifest = Manifest.read(path)
-        self._net = ncnn.Net()
+        self._net, self._random = ncnn.Net(), np.random.default_rng(seed)
+        self._state: dict[str, np.ndarray] = {}  # the last call's outputs, by name
         if options is not None:
             for option in (*_REDUCED_PRECISION, *options):
                 setattr(self._net.opt, f"use_{option}", option in options)
@@ -50,7 +62,7 @@ class NcnnModel:
                 raise UsageError(f"ncnn could not load {file}")
 
     def __call__(self, /, *arrays: Any, **named: Any) -> dict[str, np.ndarray]:
-        names = [blob.name for blob in self.manifest.inputs]
+        names = [blob.name for blob in self.manifest.inputs if not blob.role]
         given = dict(zip(names, arrays, strict=False))
         is_repeated = len(arrays) > len(names) or given.keys() & named.keys()
         given.update(named)
@@ -59,9 +71,41 @@ class NcnnModel:
                 f"the model takes {', '.join(names)}; got {len(arrays)} by position and "
                 f"{', '.join(named) or 'none'} by name"
             )
-        results = self.run_blobs([given[name] for name in names])
-        pairs = zip(self.manifest.outputs, results, strict=True)
-        return {blob.name: result.astype(blob.model_dtype, copy=False) for blob, result in pairs}
+        results = self.step(given)
+        own = (blob for blob in self.manifest.outputs if not blob.role)
+        return {blob.name: results[blob.name].astype(blob.model_dtype, copy=False) for blob in own}
+
+    def reset(self) -> None:
+        """Puts the state back as it was before the first call."""
+        self._state = {}
+
+    def step(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        """One call, with all its outputs. The state and the noise are added where not given."""
+        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        own = [(blob, _convert(blob, given[blob.name])) for blob in inputs if blob.name in given]
+        sizes = self._check_shapes(own)
+        arrays = {blob.name: array for blob, array in own}
+        fed = [arrays[b.name] if b.name in arrays else self._supply(b, sizes) for b in inputs]
+        results = dict(zip((blob.name for blob in outputs), self.run_blobs(fed), strict=True))
+        for blob in outputs:
+            if blob.role == GUARD and results[blob.name].any():
+                raise UsageError(f"the files assume that {blob.about}\nThese inputs break that.")
+        self._state = {blob.name: results[blob.name] for blob in outputs if blob.role == STATE}
+        return results
+
+    def _supply(self, blob: Blob, sizes: dict[str, int]) -> np.ndarray:
+        shape = _shape(blob, sizes)
+        if blob.role == NOISE:
+            draw = self._random.standard_normal if blob.about == "normal" else self._random.random
+            return draw(shape, np.float32)
+        if blob.about in self._state:
+            if list((carried := self._state[blob.about]).shape) != shape:
+                raise UsageError(f"{blob.name} is for inputs of other sizes; call reset() first")
+            return carried
+        if blob.initial:
+            with self._net.create_extractor() as extractor:
+                return np.array(extractor.extract(blob.initial)[1]).reshape(shape)
+        return np.zeros(shape, np.float32)
 
     def run_blobs(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The outputs as ncnn gives them, all float32, in the model's shapes."""
@@ -115,13 +159,22 @@ def _convert(blob: Blob, given: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{blob.name} must hold real numbers, not {array.dtype}")
     with np.errstate(invalid="ignore"):
-        converted = array.astype(blob.dtype)
+        converted = array.astype(blob.dtype, copy=False)
         if np.dtype(blob.model_dtype).kind != "f":
             whole = array.astype(blob.model_dtype)
             if not (np.array_equal(whole, array) and np.array_equal(converted, array)):
                 raise UsageError(
                     f"{blob.name} takes {blob.model_dtype} values that {blob.dtype} holds exactly"
                 )
+    if (
+        blob.range
+        and array.size
+        and not blob.range[0] <= array.min() <= array.max() <= blob.range[1]
+    ):
+        raise UsageError(
+            f"{blob.name} indexes a table, so it must be from {blob.range[0]} to {blob.range[1]}; "
+            f"got {array.min()} to {array.max()}"
+        )
     return converted
 
 

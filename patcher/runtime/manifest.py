@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Any
 
 from patcher.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2  # the newest; files that need nothing of it keep format 1
+STATE, NOISE, GUARD = "state", "noise", "guard"
 SUFFIX = ".patcher.json"
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
@@ -24,6 +26,10 @@ class Blob:
     dtype: str  # of the blob
     model_dtype: str
     batch_axis: int | None
+    range: list[int] | None = None  # of an input that indexes a table: its least and its most
+    role: str | None = None  # None for the model's own; the loader looks after the rest
+    about: str | None = None  # a state's next value, a noise's distribution, or a guard's claim
+    initial: str | None = None  # the blob that holds a state's first value, unless that is zeros
 
     @property
     def batch_index(self) -> int:
@@ -46,7 +52,14 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
-        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2, ensure_ascii=False)
+        content = asdict(self)
+        for blob in content["inputs"] + content["outputs"]:
+            for key in [f.name for f in fields(Blob) if f.default is None is blob[f.name]]:
+                del blob[key]
+        has_roles = any(blob.role for blob in self.inputs + self.outputs)
+        text = json.dumps(
+            {"format": 2 if has_roles else 1, **content}, indent=2, ensure_ascii=False
+        )
         path.write_text(text + "\n", encoding="utf-8")
 
     @staticmethod
@@ -79,6 +92,11 @@ _OPERATIONS: dict[object, Callable[..., Any]] = {
     "math.ceil": math.ceil, "math.floor": math.floor, "math.sqrt": math.sqrt,
     "math.trunc": math.trunc,
 }  # fmt: skip
+
+
+def names_in(formula: int | str) -> set[str]:
+    """The dynamic sizes in it."""
+    return set(re.findall(r"\bsize\d+\b", str(formula)))
 
 
 def evaluate_formula(formula: int | str, sizes: Mapping[str, int]) -> Any:

@@ -1,7 +1,7 @@
 """What the user asked for, the same from Python, the command line and pyproject.toml."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,12 +33,16 @@ class ExportSpec:
     targets: tuple[Profile, ...] = ()
     repeat: int = 0
     record_layers: bool = False
+    state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
     on_step: Callable[[str], None] = field(default=lambda step: None, repr=False)
 
     def __post_init__(self) -> None:
         for name, value in (("tolerance", self.tolerance), ("timeout", self.timeout)):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise UsageError(f"{name} must be a finite number that is not negative: {value!r}")
+        is_table = isinstance(self.state, Mapping)
+        if not is_table or not all(isinstance(x, str) for pair in self.state.items() for x in pair):
+            raise UsageError(f"state must map input names to output names, not {self.state!r:.60}")
         if self.repeat < 0 or self.repeat == 1:
             raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
 

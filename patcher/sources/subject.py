@@ -1,7 +1,9 @@
 """What is being converted: a model of any kind, with its example inputs."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from patcher.errors import UsageError
 from patcher.graph.types import TensorType
 from patcher.report.findings import Origin
 from patcher.sources.arguments import Arguments
+from patcher.sources.extras import Extension, Extra
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
@@ -53,6 +56,7 @@ class Subject:
         self.root = owner if isinstance(owner, nn.Module) else nn.Module()
         self.traced: tuple[TensorType, ...] | None = None  # what a file was traced with
         self.reference_notes: set[str] = set()
+        self.extensions: tuple[Extension, ...] = ()
         self.arguments = Arguments(model, inputs)
         given = [example for example in (inputs, inputs2, *more) if example is not None]
         first, *others = (
@@ -65,7 +69,30 @@ class Subject:
 
     @property
     def names(self) -> list[str]:
-        return self.arguments.names
+        return [*self.arguments.names, *(extra.name for extra in self.extra_inputs)]
+
+    @property
+    def extra_inputs(self) -> list[Extra]:
+        return [extra for extension in self.extensions for extra in extension.inputs]
+
+    @property
+    def extra_outputs(self) -> list[Extra]:
+        return [extra for extension in self.extensions for extra in extension.outputs]
+
+    def extended(self, extension: Extension, values: Sequence[Sequence[Tensor]] = ()) -> "Subject":
+        """`values` has, for each new input, its value in each example."""
+        wider = copy.copy(self)
+        wider.extensions = (*self.extensions, extension)
+        wider.examples = [[*x, *(each[i] for each in values)] for i, x in enumerate(self.examples)]
+        return wider
+
+    def without(self, role: str) -> "Subject":
+        """Only for calling: its examples are not cut to fit."""
+        narrower = copy.copy(self)
+        narrower.extensions = tuple(
+            each for each in self.extensions if all(extra.role != role for extra in each.inputs)
+        )
+        return narrower
 
     @property
     def dynamic_axes(self) -> list[tuple[int, int]]:
@@ -77,9 +104,23 @@ class Subject:
         ]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        args, kwargs = self.arguments.call([tensor.clone() for tensor in tensors])
         with torch.no_grad():
-            return self.function(*args, **kwargs)
+            result, extras = self.run(self.function, [tensor.clone() for tensor in tensors])
+        return (result, extras) if extras else result
+
+    def run(
+        self, function: Callable[..., Any], tensors: Sequence[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
+        """The model's own result, and the extra outputs. `function` is the model, or replays it."""
+        given = iter(tensors)
+        args, kwargs = self.arguments.call([next(given) for _ in self.arguments.names])
+        with ExitStack() as stack:
+            extras = [
+                stack.enter_context(each.around_call([next(given) for _ in each.inputs]))
+                for each in self.extensions
+            ]
+            result = function(*args, **kwargs)
+        return result, [tensor for outputs in extras for tensor in outputs]
 
     def _check(self, example: list[Tensor]) -> None:
         for name, a, b in zip(self.names, self.examples[0], example, strict=True):

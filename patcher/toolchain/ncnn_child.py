@@ -17,10 +17,16 @@ from patcher.errors import PatcherError
 from patcher.net.layers import read_layers
 from patcher.net.survey import BlobSummary
 from patcher.runtime.loader import NcnnModel
+from patcher.runtime.manifest import STATE
 
 
 def _outputs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
     return [_plain(array) for array in model.run_blobs(inputs)]
+
+
+def _calls(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+    names = [blob.name for blob in model.manifest.inputs if blob.role != STATE]
+    return [_plain(array) for array in model.step(dict(zip(names, inputs, strict=True))).values()]
 
 
 def _survey(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
@@ -75,7 +81,7 @@ def _main(job: str, manifest: str = "", count: str = "0", settings: str = "{}") 
         Path("device.txt").write_text(found.device_name() if found else "", encoding="utf-8")
         return
     model = NcnnModel(Path(manifest), **json.loads(settings))
-    work = {"outputs": _outputs, "survey": _survey, "blobs": _blobs}[job]
+    work = {"outputs": _outputs, "calls": _calls, "survey": _survey, "blobs": _blobs}[job]
     for number in range(int(count)):
         with np.load(f"inputs{number}.npz") as inputs:
             result = work(model, list(inputs.values()), number)

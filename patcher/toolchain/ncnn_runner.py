@@ -46,8 +46,15 @@ class NcnnRunner:
 
     def run(self, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
         """The float32 outputs for each list of inputs, all from one loaded net."""
+        return self._outputs("outputs", trials)
+
+    def run_in_turn(self, calls: Sequence[Arrays]) -> list[list[np.ndarray]]:
+        """The inputs leave out the state, which the loader carries."""
+        return self._outputs("calls", calls)
+
+    def _outputs(self, job: str, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
         with tempfile.TemporaryDirectory(dir=self.files.folder) as folder:
-            results = self._ask("outputs", trials, Path(folder))
+            results = self._ask(job, trials, Path(folder))
         return [[_array(*output) for output in outputs] for outputs in results]
 
     def survey(self, inputs: Arrays) -> Survey:

@@ -1,6 +1,6 @@
 """Judges the Python branches and numbers that depended on input values, and that capture froze."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -10,35 +10,76 @@ from patcher.capture.capture import Captured
 from patcher.capture.model_recorder import Frozen
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
-from patcher.graph.evaluate import values_of
+from patcher.graph.evaluate import evaluate, values_of
+from patcher.graph.ir import family_of, type_of
+from patcher.graph.operators import READ_VALUES
 from patcher.report.findings import Finding, merge_repeats
 from patcher.sources.subject import Subject, shapes_of
+from patcher.verify.assumptions import Assumption
 from patcher.verify.in_torch import reproduces
 from patcher.verify.trials import FreshTrials, Trial, as_arrays
 
+aten = torch.ops.aten
+
+_SELECTIONS = {aten.index, aten.masked_select, aten.nonzero, aten.nonzero_numpy, aten.where}
 _EXTRA_DRAWS = 8
 # Both sides run the same PyTorch kernels here, so a harmless branch differs by rounding at most.
 _TOLERANCE = 1e-5
 
 
-def frozen_findings(
+def judge_frozen(
     subject: Subject, captured: Captured, trials: Sequence[Trial], fresh: FreshTrials
-) -> list[Finding]:
+) -> tuple[list[Finding], list[Assumption]]:
+    """A value that no probe changes is assumed to stay. One that changes to no effect need not."""
     live = set(captured.program.live_nodes())
     # An operator whose sized-by-values result reaches an output is reported as unsupported.
     frozen = [item for item in captured.frozen if not (item.is_shape and item.node in live)]
     if not frozen:
-        return []
+        return [], []
     probes = [trial.inputs for trial in trials] + list(_probes(trials[0].inputs, fresh))
     harmful: dict[int, object] = {}
+    steady = dict(enumerate(frozen))
     for inputs in probes:
         changed = _changed(captured, frozen, inputs)
+        steady = {place: item for place, item in steady.items() if place not in changed}
         if changed.keys() - harmful.keys() and _matters(subject, captured, inputs):
             harmful = changed | harmful
-    return merge_repeats(
+    findings = merge_repeats(
         _harmful(item, harmful[place]) if place in harmful else _harmless(item, len(probes))
         for place, item in enumerate(frozen)
     )
+    return findings, [
+        _count_assumption(item, captured, trials[0].inputs) if item.is_shape else _assumption(item)
+        for item in steady.values()
+        if not item.is_shape or family_of(item.node) in _SELECTIONS
+    ]
+
+
+def _assumption(item: Frozen) -> Assumption:
+    family, node = family_of(item.node), item.node
+    operands = node.all_input_nodes if family in READ_VALUES else [node]
+
+    def is_broken(*values: Tensor) -> Tensor:
+        if family in (aten.equal, aten.allclose):
+            compare: Callable[..., Tensor] = torch.eq if family is aten.equal else torch.isclose
+            return compare(values[0], values[-1], *node.args[2:]).all() != item.value
+        if isinstance(item.value, bool):
+            return values[0].bool() != item.value
+        frozen = torch.tensor(item.value, dtype=values[0].dtype)
+        return (
+            ~torch.isclose(values[0], frozen) if frozen.is_floating_point() else values[0] != frozen
+        )
+
+    return Assumption(f"{_what(item)} stays {_short(item.value)}", item.origin, operands, is_broken)
+
+
+def _count_assumption(item: Frozen, captured: Captured, example: list[Tensor]) -> Assumption:
+    """A size that follows values is that of a selection: by a mask, or by what is not zero."""
+    operands = item.node.all_input_nodes
+    mask = next((x for x in operands if type_of(x).dtype == torch.bool), operands[0])
+    count = int(evaluate(captured.program, example, [mask])[0].count_nonzero())
+    claim = f"a size stays {_short(item.value)}"
+    return Assumption(claim, item.origin, [mask], lambda x: x.bool().sum() != count)
 
 
 def _probes(example: list[Tensor], fresh: FreshTrials) -> Iterator[list[Tensor]]:

@@ -1,0 +1,130 @@
+"""Makes the random numbers that a model draws come from inputs instead."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patcher.capture.reference import run_reference
+from patcher.capture.state import rolled_back
+from patcher.runtime.manifest import NOISE
+from patcher.sources.extras import Extra
+from patcher.sources.subject import Subject
+from patcher.torch_private import DispatchMode, OpOverload
+
+aten = torch.ops.aten
+
+Shape = Sequence[int]
+Draw = Callable[[str, Shape], Tensor]  # standard "normal" or "uniform" numbers of a shape
+
+
+def _normal(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Shape | None = None) -> Tensor:
+    shapes = [x.shape for x in (mean, std) if isinstance(x, Tensor)]
+    return draw("normal", torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
+
+
+def _uniform(draw: Draw, size: Shape, low: float = 0, high: float = 1) -> Tensor:
+    return draw("uniform", size) * (high - low) + low
+
+
+def _integers(draw: Draw, size: Shape, *bounds: int) -> Tensor:
+    return _uniform(draw, size, *(0, *bounds)[-2:]).floor()
+
+
+def _bernoulli(draw: Draw, x: Tensor, p: Any = None) -> Tensor:
+    return (draw("uniform", x.shape) < (x if p is None else p)).to(x.dtype)
+
+
+def _exponential_(draw: Draw, x: Tensor, rate: float = 1) -> Tensor:
+    return x.copy_((1 - draw("uniform", x.shape)).log() / -rate)
+
+
+_FORMULAS: dict[Any, Callable[..., Tensor]] = {
+    aten.randn: lambda draw, size: draw("normal", size),
+    aten.randn_like: lambda draw, x: draw("normal", x.shape).to(x.dtype),
+    aten.rand: lambda draw, size: draw("uniform", size),
+    aten.rand_like: lambda draw, x: draw("uniform", x.shape).to(x.dtype),
+    aten.randint: lambda draw, *args: _integers(draw, args[-1], *args[:-1]).long(),
+    aten.randint_like: lambda draw, x, *bounds: _integers(draw, x.shape, *bounds).to(x.dtype),
+    aten.normal: _normal,
+    aten.bernoulli: _bernoulli,
+    aten.normal_: lambda draw, x, *moments: x.copy_(_normal(draw, *moments, size=x.shape)),
+    aten.uniform_: lambda draw, x, *bounds: x.copy_(_uniform(draw, x.shape, *bounds)),
+    aten.bernoulli_: lambda draw, x, *p: x.copy_(_bernoulli(draw, x, *(p or [0.5]))),
+    aten.exponential_: _exponential_,
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    distribution: str
+    examples: list[Tensor]  # a draw for each example
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A draw that has no source gets zeros: it reaches no output."""
+
+    sources: Mapping[int, Source]  # by the draw's number in a call
+
+    @property
+    def inputs(self) -> list[Extra]:
+        return [Extra(f"noise.{n}", NOISE, each.distribution) for n, each in self.sources.items()]
+
+    @property
+    def outputs(self) -> list[Extra]:
+        return []
+
+    def only(self, places: Collection[int]) -> "Noise":
+        return replace(
+            self, sources=dict(x for i, x in enumerate(self.sources.items()) if i in places)
+        )
+
+    @contextmanager
+    def around_call(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        given, numbers = dict(zip(self.sources, inputs, strict=True)), count()
+
+        def draw(distribution: str, shape: Shape) -> Tensor:
+            if (noise := given.get(next(numbers))) is None:
+                return torch.zeros(shape)
+            if list(noise.shape) != list(shape):  # which also ties their dynamic sizes together
+                raise ValueError(f"the noise has the shape {noise.shape}, not {shape}")
+            return noise.clone()
+
+        with _Drawing(draw):
+            yield []
+
+
+def find_noise(subject: Subject) -> Noise:
+    generator, runs = torch.Generator().manual_seed(0), list[list[tuple[str, Tensor]]]()
+
+    def draw(distribution: str, shape: Shape) -> Tensor:
+        sample = torch.randn if distribution == "normal" else torch.rand
+        runs[-1].append((distribution, sample(shape, generator=generator)))
+        return runs[-1][-1][1].clone()
+
+    for example in subject.examples:
+        runs.append([])
+        with rolled_back(subject.root), _Drawing(draw):
+            run_reference(subject, example)
+    draws = enumerate(zip(*runs, strict=False))
+    return Noise({n: Source(each[0][0], [x for _, x in each]) for n, each in draws})
+
+
+class _Drawing(DispatchMode):
+    def __init__(self, draw: Draw) -> None:
+        super().__init__()
+        self._draw = draw
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (formula := _FORMULAS.get(op.overloadpacket)) is None or "out" in kwargs:
+            return op(*args, **kwargs)
+        result = formula(self._draw, *args)
+        return result.to(kwargs["dtype"]) if kwargs.get("dtype") else result

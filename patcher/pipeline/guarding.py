@@ -1,0 +1,47 @@
+"""The stage that lowers a graph together with the guards that it needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from patcher.graph.ir import Program
+from patcher.lowering.passes import Lowering, lower
+from patcher.report.findings import Finding
+from patcher.report.summary import Report
+from patcher.sources.spec import ExportSpec
+from patcher.verify.assumptions import Assumption
+from patcher.verify.guards import Guards
+
+
+def lower_with_guards(
+    program: Program, assumptions: Sequence[Assumption], spec: ExportSpec, report: Report
+) -> tuple[Lowering, Guards]:
+    """The guards are added to `program` too. Those that ncnn could not compute are only told of."""
+    guards, first = Guards.of(assumptions), len(program.outputs)
+    guards.add_to(program)
+    lowering = lower(program, spec.disable)
+    checks = [
+        f"the loader refuses other inputs; without it, check that out{first + number} is 0"
+        for number in range(len(guards.guards))
+    ]
+    told = guards.guards
+    if lowering.findings and told:
+        guards.remove_from(program)
+        lowering, guards = lower(program, spec.disable), Guards([])
+        checks = ["nothing checks this when the files run: ncnn cannot compute it"] * len(told)
+    for guard, check in zip(told, checks, strict=True):
+        _tell(
+            report,
+            Finding(
+                "guard", f"the files assume that {guard.claim}", "warning", guard.origin, next=check
+            ),
+        )
+    return lowering, guards
+
+
+def _tell(report: Report, guard: Finding) -> None:
+    """A frozen value has its own warning already."""
+    for place, known in enumerate(report.findings):
+        if (known.code, known.origin, known.next) == ("frozen-value", guard.origin, ""):
+            report.findings[place] = replace(known, next=guard.next)
+            return
+    report.findings.append(guard)

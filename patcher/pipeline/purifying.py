@@ -1,0 +1,106 @@
+"""The stage that captures a model as a pure function, with its state and its noise as inputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from patcher.capture.capture import Captured, capture
+from patcher.capture.carried_state import CarriedState, find_state
+from patcher.capture.dynamic import capture_all_sizes
+from patcher.capture.noise import find_noise
+from patcher.errors import ExportError
+from patcher.graph.ir import Program, ancestors, constant_of, family_of
+from patcher.graph.operators import is_random
+from patcher.lowering.passes import lower
+from patcher.report.findings import Finding
+from patcher.sources.spec import ExportSpec
+from patcher.sources.subject import Subject
+
+
+def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]:
+    """Most models are pure already, and are captured once."""
+    captured, pure = capture_all_sizes(subject, spec.disable), subject
+    # Another runtime's reference cannot be given the same numbers.
+    if _draws(captured.program) and not subject.is_foreign:
+        spec.on_step("Finding the noise")
+        pure = _with_noise(pure, spec)
+    if captured.changes_model:
+        spec.on_step("Finding the state")
+        pure = _with_state(pure, spec)
+    return pure, captured if pure is subject else capture_all_sizes(pure, spec.disable)
+
+
+def _draws(program: Program) -> bool:
+    calls = (node for node in program.live_nodes() if family_of(node))
+    return any(is_random(node.target, node.args) for node in calls)  # type: ignore[arg-type]
+
+
+def _with_noise(subject: Subject, spec: ExportSpec) -> Subject:
+    noise = find_noise(subject)
+    trial = subject.extended(noise, [source.examples for source in noise.sources.values()])
+    program = capture(trial, trial.examples[0], spec.disable).program
+    live, inputs = set(ancestors(program.graph, program.outputs)), program.inputs
+    drawn = enumerate(inputs[len(subject.names) :])
+    noise = noise.only({place for place, node in drawn if not _vanishes(node, live)})
+    return subject.extended(noise, [source.examples for source in noise.sources.values()])
+
+
+def _vanishes(node: Node, live: set[Node]) -> bool:
+    """Whether it reaches the outputs, if at all, only times a constant zero."""
+    aten = torch.ops.aten
+
+    def is_zero(operand: object) -> bool:
+        value = constant_of(operand) if isinstance(operand, Node) else operand
+        return value is not None and not torch.as_tensor(value).any()
+
+    return all(
+        (family_of(user) is aten.mul and any(map(is_zero, user.args)))
+        or (family_of(user) in (aten.mul, aten.clone, aten.to) and _vanishes(user, live))
+        for user in node.users
+        if user in live or user.op == "output"
+    )
+
+
+def _with_state(subject: Subject, spec: ExportSpec) -> Subject:
+    def extended(state: CarriedState) -> Subject:
+        return subject.extended(state, [cell.examples for cell in state.cells])
+
+    if not (state := find_state(subject)).cells:
+        return subject
+    trial = extended(state)
+    captured = capture(trial, trial.examples[0], spec.disable)
+    branches = [item.node for item in captured.frozen]
+    in_branches = _cells_behind(captured.program, branches, len(state.cells))
+    needed = _needed_cells(captured.program, state, in_branches)
+    if needed and not (lowering := lower(captured.program, spec.disable)).findings:
+        needed = _needed_cells(lowering.program, state, in_branches)  # it drops what is overwritten
+    state = state.only(needed)
+    if growing := [cell.name for cell in state.cells if cell.grows]:
+        message = f"{', '.join(growing)} is carried from call to call, and changes its shape"
+        advice = "keep a window of fixed size, or pass it in as an input and return it"
+        raise ExportError([Finding("state", message, next=advice)])
+    return extended(state) if state.cells else subject
+
+
+def _needed_cells(program: Program, state: CarriedState, known: set[int]) -> set[int]:
+    """Those that an output reads, now or on a later call, less those that settle to constants."""
+    count = len(state.cells)
+    own_inputs, updates = set(program.inputs[:-count]), program.outputs[-count:]
+
+    def with_sources(cells: set[int]) -> set[int]:
+        wider = cells | _cells_behind(program, [updates[i] for i in cells], count)
+        return cells if wider == cells else with_sources(wider)
+
+    def settles(cell: int) -> bool:
+        sources = with_sources({cell})
+        behind = ancestors(program.graph, [updates[i] for i in sources])
+        return own_inputs.isdisjoint(behind) and all(state.cells[i].is_steady for i in sources)
+
+    read = with_sources(known | _cells_behind(program, program.outputs[:-count], count))
+    return {cell for cell in read if not settles(cell)}
+
+
+def _cells_behind(program: Program, nodes: Sequence[Node], count: int) -> set[int]:
+    behind = set(ancestors(program.graph, nodes))
+    return {place for place, node in enumerate(program.inputs[-count:]) if node in behind}
