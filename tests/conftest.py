@@ -11,6 +11,7 @@ import judge
 import pytest
 import torch
 from case import Fn
+from round_trip import checked_round_trips
 from score import export_with_pnnx
 from typer.testing import CliRunner
 
@@ -44,9 +45,9 @@ class Converted:
     def ncnn(self, *inputs):
         return [torch.from_numpy(array) for array in self.loaded(*inputs).values()]
 
-    def assert_matches(self, *inputs):
+    def assert_matches(self, *inputs, fp16=False):
         expected = judge.reference(self.model, inputs)
-        judge.compare(expected, judge.run_ncnn(self.stem, inputs, len(expected)))
+        judge.compare(expected, judge.run_ncnn(self.stem, inputs, len(expected)), fp16)
 
 
 def as_module(model):
@@ -71,10 +72,10 @@ def converts(tmp_path_factory):
 
     def convert(model, *inputs, **options):
         model, stem = as_module(model), tmp_path_factory.mktemp("converted") / "model"
-        result = patcher.export(model, f"{stem}.pt", inputs, **{**DEFAULTS, **options})
+        with checked_round_trips():
+            result = patcher.export(model, f"{stem}.pt", inputs, **{**DEFAULTS, **options})
         converted = Converted(model, stem, result)
-        if not options.get("fp16"):
-            converted.assert_matches(*inputs)
+        converted.assert_matches(*inputs, fp16=options.get("fp16", False))
         return converted
 
     return convert

@@ -13,6 +13,7 @@ from score import draw
 import patcher
 
 HERE = Path(__file__).parent
+RESULTS = HERE.parents[1] / "build" / "scoreboard" / "patcher"  # from `run patcher`
 SUITES = ("reports", "idioms", "models", "pretrained", "scans", "opinfo")
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     torch.set_num_threads(1)
     sys.path.append(str(HERE / "suites"))
     for suite in sys.argv[1:] or SUITES:
-        lines = (HERE / "results" / "patcher" / f"{suite}.jsonl").read_text().splitlines()
+        lines = (RESULTS / f"{suite}.jsonl").read_text().splitlines()
         converts = {result["name"]: result["outcome"] == "ok" for result in map(json.loads, lines)}
         names = [case.name for case in importlib.import_module(suite).CASES]
         with multiprocessing.get_context("fork").Pool(2) as pool:

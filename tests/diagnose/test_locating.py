@@ -121,7 +121,7 @@ def test_a_fault_planted_at_a_random_layer(tmp_path):
         patcher.export(faulty, tmp_path / "m.pt", inputs, fp16=False)
         named[path] = failure(model, inputs, tmp_path / "m").origin.module
     wrong = {path: found for path, found in named.items() if path != found}
-    assert all(path.startswith(found) for path, found in wrong.items())
+    assert all(found and path.startswith(found) for path, found in wrong.items())
     print(f"{len(named) - len(wrong)} of {len(named)}; missed: {wrong}")
     assert len(wrong) <= len(named) // 10
 

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import judge
 import models
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def test_a_weight_that_fp16_cannot_hold_is_kept_in_fp32(cause, converts):
     assert cause == "batch norm" or "a weight" in messages(patcher.check(model, x))["1"]
 
 
-def test_weights_are_rounded_before_fp16_is_given_up(converts):
+def test_fp16_weights_are_given_up_only_if_they_change_the_result(converts):
     """Taking the offset away again leaves the error that it caused in the weights."""
     linear = nn.Linear(512, 8, bias=False)
 
@@ -61,7 +62,7 @@ def test_weights_are_rounded_before_fp16_is_given_up(converts):
         result = converts(lambda x: linear(x) - x.sum() * offset, x, fp16=True)
         return result.loaded.manifest.fp16, Path(f"{result.stem}.ncnn.bin").stat().st_size // 4096
 
-    assert converted(0.15, torch.rand(1, 512)) == (True, 2)
+    assert converted(0.002, torch.randn(1, 512)) == (True, 2)
     assert converted(4, torch.randn(1, 512)) == (False, 4)
 
 
@@ -110,8 +111,8 @@ def test_models_match_on_vulkan_with_fp16_storage(name, vulkan, converts):
     converted = converts(model, *CASES[name].inputs(), fp16=True, target="ncnn-vulkan")
     lines = Path(f"{converted.stem}.ncnn.param").read_text().splitlines()[2:]
     assert sum("31=" in line for line in lines) < len(lines) / 4
-    expected = converted.result(*inputs)
-    expected = (expected[0] if isinstance(expected, tuple) else expected).numpy()
+    assert converted.result.report.precision.fp16_share == 1
+    expected = judge.reference(model.eval(), inputs)[0]
     actual = on_vulkan(converted, MODES[1], *inputs)[0]
     assert np.abs(actual - expected).max() < 0.02 * np.abs(expected).max()
 
