@@ -116,7 +116,7 @@ def verify(
     github: p.GitHub = False,
     as_json: p.AsJson = False,
 ) -> None:
-    """TestSet ncnn files made by any route, and find the first layer that diverges."""
+    """Judge ncnn files made by any route, and find the first layer that diverges."""
     given = set_options(locals())
     with Output(as_json, github) as shown:
         run_jobs(given, shown, lambda job: _work(job).verify_job(job, ncnn))

@@ -26,7 +26,9 @@ needs_arm = pytest.mark.skipif(
 def on_arm(converted, *inputs):
     files = NcnnFiles(converted.stem.with_suffix(".patcher.json"))
     backend = Backend("ARM", 1, None, EMULATOR or this_python())
-    return NcnnRunner(files, 120, backend).run([[x.numpy() for x in inputs]])[0]
+    (outputs,) = NcnnRunner(files, 120, backend).run([[x.numpy() for x in inputs]])
+    blobs = converted.loaded.manifest.outputs
+    return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]
 
 
 def is_right(actual, expected):
@@ -125,12 +127,14 @@ def test_every_grid_has_its_coordinates_first(converts):
     index, grid = torch.randperm(40), torch.rand(1, 1, 2, 3, 3)
 
     def model(x, i):
-        volume = nn.functional.grid_sample(x.reshape(1, 1, 2, 4, 5), grid, align_corners=False)
-        return x[index], x[i], x.exp()[i], volume
+        cube, shared = x.reshape(1, 1, 2, 4, 5), x[:18].reshape(grid.shape).tanh()
+        pairs = (cube, grid), (cube, shared), (cube.exp(), shared)
+        volumes = (nn.functional.grid_sample(*pair, align_corners=False) for pair in pairs)
+        return x[index], x[i], x.exp()[i], *volumes
 
     converted = converts(model, torch.randn(40), torch.randint(40, (7,)))
     lines = Path(f"{converted.stem}.ncnn.param").read_text().splitlines()
-    assert [" 3=1" in line for line in lines if line.startswith("GridSample")] == [True] * 4
+    assert [" 3=1" in line for line in lines if line.startswith("GridSample")] == [True] * 6
 
 
 def classifier():
