@@ -14,8 +14,9 @@ from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 from torch import Tensor
 
 from patcher.errors import UsageError, summarize
-from patcher.onnx.replay import replay_graph
+from patcher.onnx.replay import prepare, replay
 from patcher.onnx.scan import SCAN, plain_recurrence, splice
+from patcher.onnx.steps import Plan
 from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
 from patcher.report.findings import Origin
 from patcher.sources.subject import ForeignModel
@@ -89,6 +90,10 @@ class OnnxModel(ForeignModel):
     def _session(self) -> Session:
         return Session(self.model)
 
+    @cached_property
+    def _plan(self) -> Plan:
+        return prepare(self.model.graph)
+
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         if len(args) + len(kwargs) != len(self.names) or given.keys() != set(self.names):
@@ -102,7 +107,7 @@ class OnnxModel(ForeignModel):
         }
 
     def replay(self, at: Callable[[Origin | None], None], *args: Any, **kwargs: Any) -> Any:
-        return replay_graph(self.model.graph, self.by_name(args, kwargs), at)
+        return replay(self._plan, self.by_name(args, kwargs), at)
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> dict[str, Tensor]:
         if (notes := REFERENCE_NOTES.get()) is not None and scans_in(self.model):

@@ -1,92 +1,119 @@
 """Replays an ONNX graph with PyTorch's operators."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
-from patcher.errors import ExportError
-from patcher.graph.sizes import is_fixed
-from patcher.onnx.operators import OPERATORS, as_tensor
+from patcher.errors import ExportError, Unsupported
+from patcher.onnx.definitions import body_of, by_reference, has_body
+from patcher.onnx.fusions import fuse
+from patcher.onnx.size_arithmetic import on_sizes
+from patcher.onnx.steps import Opsets, Plan, Step, plan_of, schema_of
+from patcher.onnx.values import as_tensor, is_known, known
 from patcher.report.findings import Finding, Origin, merge_repeats
-from patcher.torch_private import FakeTensor, without_modes
+from patcher.torch_private import without_modes
 
-# Shapes with a dynamic size stay NumPy arrays of Python numbers, through these operators.
-_ON_SHAPES: dict[str, Callable[..., Any]] = {
-    "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.floor_divide, "Mod": np.mod,
-    "Neg": np.negative, "Identity": lambda x: x,
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "Gather": lambda x, places, axis=0: x.take(places.astype(int), axis),
-    "Reshape": lambda x, shape, **_: x.reshape(shape.astype(int)),
-    "Slice": lambda x, start, end, *_: x[start[0] : end[0]],
-    "Squeeze": lambda x, axes=None: x.squeeze(),
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
-    "Equal": lambda a, b: np.vectorize(lambda m, n: bool(m == n))(a, b),
-    "Where": np.where,
-}  # fmt: skip
-_TAKE_SHAPES = {"ConstantOfShape", "Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile"}
+At = Callable[[Origin | None], None]
 
 
-def replay_graph(
-    graph: ir.Graph, given: Mapping[str, Tensor], at: Callable[[Origin | None], None]
-) -> Any:
-    if unknown := [node for node in graph if node.op_type not in OPERATORS.keys() | {"Shape"}]:
-        raise ExportError(merge_repeats(map(_unsupported, unknown)))
-    values: dict[Any, Any] = {value: given[str(value.name)] for value in graph.inputs}
-    values |= {value: _constant(value.const_value) for value in graph.initializers.values()}
-    for node in graph:
-        at(_origin(node))
-        results = _run(node, [values.get(value) for value in node.inputs], graph.opset_imports[""])
-        several = results if isinstance(results, list | tuple) else [results]
-        values.update(zip(node.outputs, several, strict=False))
-    at(None)
-    return {value.name: as_tensor(values[value]) for value in graph.outputs}
-
-
-def _run(node: ir.Node, inputs: list[Any], opset: int) -> Any:
-    kind = node.op_type
-    options = {name: _constant(attribute.value) for name, attribute in node.attributes.items()}
-    if kind == "Shape":
-        return _shape(np.array(inputs[0].shape[options.get("start") : options.get("end")], object))
-    has_shapes = any(isinstance(x, np.ndarray) for x in inputs)
-    if has_shapes and kind == "Cast" and ir.DataType(options["to"]).is_integer():
-        return inputs[0]
-    is_on_shapes = has_shapes and not any(isinstance(x, FakeTensor) for x in inputs)
-    is_data = kind in _TAKE_SHAPES and not isinstance(inputs[0], np.ndarray)
-    if is_on_shapes and kind in _ON_SHAPES and not is_data:
-        arrays = [np.array(x.tolist(), object) for x in inputs if x is not None]
-        return _shape(np.asarray(_ON_SHAPES[kind](*arrays, **options), object))
-    if kind not in _TAKE_SHAPES:
-        inputs = [x if x is None else as_tensor(x) for x in inputs]
-    if kind == "Split":
-        options["num_outputs"] = len(node.outputs)
-    if kind in ("Softmax", "LogSoftmax") and opset < 13:  # over all the axes from `axis` on
-        return OPERATORS[kind](inputs[0].flatten(options.get("axis", 1))).reshape(inputs[0].shape)
-    return OPERATORS[kind](*inputs, **options)
-
-
-def _shape(sizes: np.ndarray) -> Tensor | np.ndarray:
-    return as_tensor(sizes) if is_fixed(*sizes.flat) else sizes
-
-
-def _constant(value: Any) -> Any:
-    if not isinstance(value, ir.TensorProtocol):
-        return value
+def prepare(graph: ir.Graph) -> Plan:
     with without_modes():
-        array = value.numpy()
-        return torch.from_numpy(
-            array.astype("f" if value.dtype.is_floating_point() else array.dtype)
-        )
+        try:
+            plan = plan_of(graph, graph.opset_imports)
+        except Unsupported as error:
+            finding = Finding("unsupported-op", "a constant cannot be read", why=str(error))
+            raise ExportError([finding]) from error
+        _simplify(plan, {})
+    return plan
 
 
-def _origin(node: ir.Node) -> Origin:
-    return Origin(node.name or str(node.outputs[0].name), node.op_type)
+def replay(plan: Plan, given: Mapping[str, Tensor], at: At) -> dict[Any, Any]:
+    tensors = [given[str(value.name)] for value in plan.inputs]
+    results = _run(plan, {}, at, *(x.float() if x.is_floating_point() else x for x in tensors))
+    at(None)
+    return {value.name: as_tensor(x) for value, x in zip(plan.outputs, results, strict=True)}
 
 
-def _unsupported(node: ir.Node) -> Finding:
-    message = f"the ONNX operator {node.op_type} cannot be read"
-    advice = "convert the PyTorch model that the file came from"
-    return Finding("unsupported-op", message, origin=_origin(node), next=advice)
+def _simplify(plan: Plan, outer: Mapping[Any, Tensor]) -> None:
+    """Computes what depends on no input, so that fusions see the weights as they are used."""
+    constants, left = ChainMap(plan.constants, dict(outer)), []
+    for step in plan.steps:
+        inputs = [constants.get(value) for value in step.inputs]
+        if _is_pure(step) and all(value in constants for value in step.needs()):
+            results = _folded(step, inputs, plan.opsets)
+            if results and is_known(*results):
+                constants.update(zip(step.outputs, results, strict=False))
+                constants.pop(None, None)
+                continue
+        left.append(step)
+        for body in step.bodies.values():
+            _simplify(body, constants)
+    plan.steps = left
+    plan.constants.update({value: outer[value] for value in plan.needs() if value in outer})
+    fuse(plan)
+
+
+def _folded(step: Step, inputs: list[Any], opsets: Opsets) -> tuple[Any, ...]:
+    """Nothing if it fails: the step is then reported if the replay comes to it."""
+    try:
+        if step.reader is None and not has_body(schema_of(step.node, opsets)):
+            return by_reference(step, inputs, opsets)
+        return _results(step, inputs, {}, opsets, lambda origin: None)
+    except Exception:
+        return ()
+
+
+def _is_pure(step: Step) -> bool:
+    return not (step.bodies or (step.reader and step.reader.is_random))
+
+
+def _run(plan: Plan, outer: Mapping[Any, Any], at: At, *inputs: Any) -> tuple[Any, ...]:
+    unread = [s for s in plan.steps if not (s.reader or has_body(schema_of(s.node, plan.opsets)))]
+    if unread:
+        raise ExportError(merge_repeats(_refusal(step, step.obstacle) for step in unread))
+    values: ChainMap[Any, Any] = ChainMap({}, plan.constants, outer)  # type: ignore[arg-type]
+    values.update(zip(plan.inputs, inputs, strict=False))
+    for step in plan.steps:
+        at(step.origin)
+        operands = [None if value is None else values.get(value) for value in step.inputs]
+        try:
+            results = _results(step, operands, values, plan.opsets, at)
+            if any(value is not None and value.uses() for value in step.outputs[len(results) :]):
+                raise Unsupported(f"its output {step.outputs[-1].name} is not supported")
+        except Unsupported as error:
+            raise ExportError([_refusal(step, str(error))]) from error
+        values.update(zip(step.outputs, results, strict=False))
+    return tuple(values.get(value) for value in plan.outputs)
+
+
+def _results(
+    step: Step, inputs: Sequence[Any], values: Mapping[Any, Any], opsets: Opsets, at: At
+) -> tuple[Any, ...]:
+    if step.reader is None:
+        try:
+            return _run(body_of(step, inputs, opsets), {}, lambda origin: None, *inputs)
+        except ExportError as error:  # the user knows only the outer node
+            part = error.findings[0]
+            raise Unsupported(step.obstacle or f"{part.message}: {part.why}") from error
+    if (results := on_sizes(step, inputs)) is not None:
+        return results
+    bodies = {name: partial(_run, body, values, at) for name, body in step.bodies.items()}
+    results = step.reader(inputs, {**step.attributes, **bodies})
+    if _is_pure(step) and is_known(*inputs):
+        return tuple(known(x) if isinstance(x, Tensor) else x for x in results)
+    return results
+
+
+def _refusal(step: Step, why: str) -> Finding:
+    before = ", ".join(str(value.name) for value in step.node.inputs[:1] if value is not None)
+    advice = (
+        f"cut the file at {before or 'this node'} with onnx.utils.extract_model, "
+        "convert the parts, and compute this node in your program"
+    )
+    message = f"the ONNX operator {step.operator} cannot be read"
+    why = why or "it is not among the ONNX operators that docs/operators.md lists"
+    return Finding("unsupported-op", message, origin=step.origin, why=why, next=advice)
