@@ -11,11 +11,10 @@ from patcher.graph.sizes import expression_of, substitute
 from patcher.graph.types import SYMBOLIC
 
 StandIns = Mapping[Any, Callable[..., Any]]  # what to run in place of an operator
+Compute = Callable[[Node, Any, Any], Any]  # a node's value, from its arguments and keywords
 
 
-def run_nodes(
-    nodes: Sequence[Node], compute: Callable[[Node, Any, Any], Any]
-) -> Iterator[tuple[Node, Any]]:
+def run_nodes(nodes: Sequence[Node], compute: Compute) -> Iterator[tuple[Node, Any]]:
     """Yields each node with `compute(node, args, kwargs)`, and drops values no longer used."""
     last_reader = {source: node for node in nodes for source in node.all_input_nodes}
     values: dict[Node, Any] = {}
@@ -29,10 +28,10 @@ def run_nodes(
         yield node, value
 
 
-def values_of(
-    program: Program, inputs: Sequence[Tensor], wanted: Set[Node], stand_ins: StandIns | None = None
-) -> Iterator[tuple[Node, Any]]:
-    """Yields each node of `wanted` with its value. Nothing that they do not depend on is run."""
+def computer(
+    program: Program, inputs: Sequence[Tensor], stand_ins: StandIns | None = None
+) -> Compute:
+    """What `run_nodes` needs to run the program on these inputs."""
     fed = dict(zip(program.inputs, inputs, strict=True))
     binding = program.sizes.bind([x.shape for x in inputs])
 
@@ -44,7 +43,14 @@ def values_of(
         )
         return (stand_ins or {}).get(node.target, node.target)(*args, **kwargs)
 
-    pairs = run_nodes(ancestors(program.graph, wanted), compute)
+    return compute
+
+
+def values_of(
+    program: Program, inputs: Sequence[Tensor], wanted: Set[Node], stand_ins: StandIns | None = None
+) -> Iterator[tuple[Node, Any]]:
+    """Yields each node of `wanted` with its value. Nothing that they do not depend on is run."""
+    pairs = run_nodes(ancestors(program.graph, wanted), computer(program, inputs, stand_ins))
     return ((node, value) for node, value in pairs if node in wanted)
 
 

@@ -11,7 +11,7 @@ from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
 from patcher.graph.sizes import Binding
 from patcher.pipeline.through_pnnx import Built
-from patcher.report.findings import Origin
+from patcher.report.findings import Finding, Origin
 from patcher.report.summary import Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import shapes_of
@@ -21,6 +21,13 @@ from patcher.verify.repeats import repeat_findings, thread_counts
 from patcher.verify.runs import Requirement, Runs
 from patcher.verify.size_conditions import ValidSizes
 from patcher.verify.test_set import TestSet
+
+_NEAR_TIES = Finding(
+    "ties",
+    "a rounding, a comparison or a choice between near-equal values went the other way in ncnn",
+    "warning",
+    why="the values that it met differ by less than the tolerance, so either result is right",
+)
 
 
 def prove(
@@ -56,6 +63,8 @@ def prove(
             len(tests.trials),
             spec.repeat,
         )
+        if verdict.has_near_ties:
+            report.findings.append(_NEAR_TIES)
         for target in targets:
             target.check_files(runs, tests, origin_of, report)
         raise_errors(report)

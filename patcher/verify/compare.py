@@ -11,6 +11,7 @@ from patcher.report.findings import Finding
 from patcher.report.summary import OutputError
 
 Results = Sequence[np.ndarray]
+Shares = Sequence[np.ndarray | None]  # by output; None where every element has the whole scale
 
 _ZERO_SCALE = 1e-3  # stands in for the scale of an output that is zero in every trial
 
@@ -32,46 +33,76 @@ def typical_scale(references: Sequence[np.ndarray]) -> float:
     return float(np.median(scales)) or max(scales) or _ZERO_SCALE
 
 
-def compare(expected: np.ndarray, actual: np.ndarray, tolerance: float, floor: float) -> Difference:
-    """Floats are judged against the largest reference value. Everything else must be exact."""
+def compare(
+    expected: np.ndarray,
+    actual: np.ndarray,
+    tolerance: float,
+    floor: float,
+    shares: np.ndarray | None = None,
+) -> Difference:
+    """Floats are judged against the largest reference value. Everything else must be exact.
+
+    `shares` has, for each element, the part of that scale which is its own.
+    """
     is_float = expected.dtype.kind == "f"
     tolerance = tolerance if is_float else 0
-    if expected.squeeze().shape != actual.squeeze().shape:
+    if not fits(expected, actual):
         return Difference(np.inf, tolerance, f"has the shape {actual.shape}, not {expected.shape}")
-    want, got = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
-    same = (want == got) | (np.isnan(want) & np.isnan(got))
-    if same.all():
+    want, got = expected.ravel(), actual.ravel()
+    gaps = gaps_of(want, got)
+    if not gaps.any():
         return Difference(0, tolerance, "")
-    with np.errstate(invalid="ignore"):
-        gaps = np.nan_to_num(np.where(same, 0, np.abs(want - got)), nan=np.inf, posinf=np.inf)
+    if is_float and shares is not None:
+        gaps /= shares.ravel()
     worst = int(gaps.argmax())
     place = [int(i) for i in np.unravel_index(worst, expected.shape)]
     values = f"{got[worst]:.6g} for {want[worst]:.6g} at {place}"
     if not is_float:
-        detail = f"differs in {(~same).sum()} of {same.size} values, such as {values}"
+        detail = f"differs in {np.count_nonzero(gaps)} of {gaps.size} values, such as {values}"
         return Difference(float(gaps[worst]), 0, detail)
     error = float(gaps[worst]) / max(scale_of(want), floor)
-    detail = f"is off by {error:.2g} of its scale (tolerance {tolerance:g}): {values}"
+    whose = "its" if shares is None or shares.flat[worst] == 1 else "that part's"
+    detail = f"is off by {error:.2g} of {whose} scale (tolerance {tolerance:g}): {values}"
     return Difference(error, tolerance, detail if np.isfinite(error) else f"has {values}")
 
 
-def worst_by_output(
-    names: Sequence[str],
-    expected: Sequence[Results],
-    actual: Sequence[Results],
+def fits(expected: np.ndarray, actual: np.ndarray) -> bool:
+    return expected.squeeze().shape == actual.squeeze().shape
+
+
+def gaps_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Zero where both hold the same infinity or NaN, and infinite where only one does."""
+    want, got = expected.astype(np.float64), actual.astype(np.float64)
+    same = (want == got) | (np.isnan(want) & np.isnan(got))
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num(np.where(same, 0, np.abs(want - got)), nan=np.inf, posinf=np.inf)
+
+
+def typical_scales(count: int, references: Sequence[Results]) -> list[float]:
+    """For each of `count` outputs."""
+    alike = [results for results in references if len(results) == count]
+    return [typical_scale([results[index] for results in alike]) for index in range(count)]
+
+
+def compare_all(
+    expected: Results,
+    actual: Results,
     tolerance: float,
-    scales_from: Sequence[Results] = (),
+    floors: Sequence[float],
+    shares: Shares = (),
+) -> list[Difference]:
+    if len(expected) != len(actual):
+        detail = f"is one of {len(actual)} outputs, not of {len(expected)}"
+        return [Difference(np.inf, tolerance, detail)] * len(floors)
+    rows = zip(expected, actual, floors, shares or [None] * len(floors), strict=False)
+    return [compare(want, got, tolerance, floor, share) for want, got, floor, share in rows]
+
+
+def worst_by_output(
+    names: Sequence[str], by_trial: Sequence[Sequence[Difference]]
 ) -> Iterator[tuple[OutputError, int | None, str]]:
     """Each output's worst error, with the first trial on which it fails and how."""
-    alike = [results for results in scales_from or expected if len(results) == len(names)]
-    for index, name in enumerate(names):
-        floor = typical_scale([results[index] for results in alike])
-        column = [
-            compare(want[index], got[index], tolerance, floor)
-            if len(want) == len(got)
-            else Difference(np.inf, tolerance, f"is one of {len(got)} outputs, not of {len(want)}")
-            for want, got in zip(expected, actual, strict=True)
-        ]
+    for name, column in zip(names, zip(*by_trial, strict=True), strict=True):
         failed = next((trial for trial, each in enumerate(column) if not each.passes), None)
         error = OutputError(name, max(each.error for each in column), column[0].tolerance)
         yield error, failed, column[failed or 0].detail
@@ -84,7 +115,8 @@ def require_close(
     tolerance: float,
     runner: str,
 ) -> list[OutputError]:
-    rows = list(worst_by_output(names, expected, actual, tolerance))
+    floors, pairs = typical_scales(len(names), expected), zip(expected, actual, strict=True)
+    rows = list(worst_by_output(names, [compare_all(*pair, tolerance, floors) for pair in pairs]))
     if failures := [(error.name, how) for error, trial, how in rows if trial is not None]:
         raise ExportError(Finding("mismatch", f"in {runner}, {n} {how}") for n, how in failures)
     return [error for error, _, _ in rows]

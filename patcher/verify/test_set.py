@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from patcher.report.summary import OutputError
 from patcher.toolchain.runner import Runner
-from patcher.verify.compare import Results, worst_by_output
+from patcher.verify.compare import Results, compare_all, typical_scales, worst_by_output
 from patcher.verify.trials import Trial
 
 
@@ -13,6 +13,7 @@ from patcher.verify.trials import Trial
 class Verdict:
     errors: list[OutputError]
     failures: list[tuple[Trial, str]]  # for each output that fails, where first and how
+    has_near_ties: bool = False  # which went the other way, and were forgiven
 
     @property
     def worst(self) -> float:
@@ -34,14 +35,22 @@ class TestSet:
 
     def verdict(self, results: Sequence[Results], tolerance: float) -> Verdict:
         """`results` has the outputs for each trial."""
-        expected, known = ([t.expected for t in each] for each in (self.trials, self.scales_from))
-        rows = list(worst_by_output(self.names, expected, results, tolerance, known))
+        known = self.scales_from or self.trials
+        floors = typical_scales(len(self.names), [trial.expected for trial in known])
+        judge = next((trial.judge for trial in known if trial.judge), None)
+        judged = [
+            judge.differences(trial.inputs, trial.expected, actual, tolerance, floors)
+            if judge
+            else (compare_all(trial.expected, actual, tolerance, floors), False)
+            for trial, actual in zip(self.trials, results, strict=True)
+        ]
+        rows = list(worst_by_output(self.names, [differences for differences, _ in judged]))
         failures = [
             (self.trials[place], f"on {self.trials[place].label}, {error.name} {how}")
             for error, place, how in rows
             if place is not None
         ]
-        return Verdict([error for error, _, _ in rows], failures)
+        return Verdict([error for error, _, _ in rows], failures, any(tied for _, tied in judged))
 
     def only(self, trials: Sequence[Trial]) -> "TestSet":
         """These trials, judged as they would be among the others."""

@@ -18,6 +18,7 @@ from patcher.shapes.diagnosis import diagnose
 from patcher.sources.structure import tensors_in
 from patcher.sources.subject import HALF_PRECISION, Subject, shapes_of
 from patcher.verify.fresh import Spread, draw, vocabulary_sizes
+from patcher.verify.graph_judge import GraphJudge
 
 FRESH_TRIALS = 3
 _DRAWS_PER_SPREAD = 3
@@ -30,6 +31,7 @@ class Trial:
     label: str
     inputs: list[Tensor]
     expected: list[np.ndarray]
+    judge: GraphJudge | None = None  # a test set uses it for its other trials too
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -70,7 +72,7 @@ class FreshTrials:
 
     def __init__(self, subject: Subject, program: Program, example: Trial) -> None:
         self._subject, self._sizes, self._example = subject, program.sizes, example
-        self._program = program
+        self._program, self._judge = program, GraphJudge(program)
         self._vocabularies = vocabulary_sizes(program)
         self._rng = np.random.default_rng(0)
 
@@ -109,7 +111,7 @@ class FreshTrials:
                 except Exception:  # outside the model's domain
                     continue
                 if not any(map(_has_new_nan, expected, self._example.expected)):
-                    return Trial(label, inputs, expected)
+                    return Trial(label, inputs, expected, self._judge)
         return None
 
     def _other_shapes(self) -> list[Iterator[Shapes]]:

@@ -1,0 +1,77 @@
+"""Where a graph turns a small error into a whole step, and which of its values have no error."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from patcher.graph.ir import Program, family_of, leaves, type_of
+from patcher.graph.views import KEEP_ORDER
+
+aten = torch.ops.aten
+
+
+def families(names: str) -> set[Any]:
+    return {getattr(aten, name) for name in names.split()}
+
+
+CASTS = families("to _to_copy type_as")
+ROUNDINGS = families("floor ceil round trunc")
+COMPARISONS = families("lt le gt ge eq ne sign bucketize searchsorted")
+JOINS = families(
+    "cat concat concatenate stack hstack vstack dstack column_stack slice_scatter select_scatter "
+    "index_put index_copy where"
+)
+# Each element of the result is an element of an operand, or a constant.
+MOVES = KEEP_ORDER | JOINS
+MOVES |= families(
+    "clone permute transpose t mT movedim swapaxes expand expand_as repeat flip roll slice select "
+    "narrow split split_with_sizes chunk unbind index index_select gather take_along_dim pad copy "
+    "masked_fill dropout pixel_shuffle pixel_unshuffle upsample_nearest1d upsample_nearest2d"
+)
+# ncnn and PyTorch both give the nearest float32 to the true result.
+_ROUNDED_ALIKE = families(
+    "add sub rsub mul neg abs square relu clamp clamp_min clamp_max hardtanh maximum minimum "
+    "amax amin max min max_pool2d"
+)
+# These can be made to, at the price of more layers.
+REFINABLE = families("div true_divide reciprocal mean log2 log10 exp2 pow sqrt")
+_KEEP_EXACT = MOVES | CASTS | _ROUNDED_ALIKE | REFINABLE | families("sum cumsum")
+
+
+def is_float(node: Node) -> bool:
+    return any(each and each.dtype.is_floating_point for each in leaves(type_of(node)))
+
+
+def is_rounding(node: Node) -> bool:
+    if family_of(node) in CASTS:
+        is_whole = not is_float(node) and type_of(node).dtype != torch.bool
+        return is_whole and is_float(node.all_input_nodes[0])
+    return family_of(node) in ROUNDINGS
+
+
+def is_step(node: Node) -> bool:
+    divides = family_of(node) in families("floor_divide remainder fmod")
+    is_rounded = divides or bool(node.kwargs.get("rounding_mode"))
+    return is_rounded or is_rounding(node) or family_of(node) in COMPARISONS
+
+
+def exact_nodes(program: Program) -> set[Node]:
+    """Those that can have PyTorch's very bits: nothing learned or transcendental precedes them."""
+    exact: set[Node] = set()
+    for node in program.live_nodes():
+        keeps = node.target is operator.getitem or family_of(node) in _KEEP_EXACT
+        is_source = node.op != "call_function" or not is_float(node) or is_rounding(node)
+        if is_source or (keeps and exact.issuperset(node.all_input_nodes)):
+            exact.add(node)
+    return exact
+
+
+def decisive_nodes(program: Program) -> set[Node]:
+    """The exact floats whose last bit a later step can turn into a whole one."""
+    exact, decisive = exact_nodes(program), set[Node]()
+    for node in reversed(program.live_nodes()):
+        if is_step(node) or node in decisive:
+            decisive.update(x for x in node.all_input_nodes if x in exact and is_float(x))
+    return decisive

@@ -1,0 +1,135 @@
+"""Judges results with what the captured graph knows: each part's scale, and where it is close."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from patcher.graph.evaluate import computer, run_nodes
+from patcher.graph.ir import Program
+from patcher.net.limits import scale_of
+from patcher.verify.compare import Difference, Results, Shares, compare_all, fits
+from patcher.verify.near_ties import NearTies, near_tie_nodes
+from patcher.verify.scales import Scales
+
+_SAME_IN_TORCH = 1e-4
+_EXACT = 1e-9  # the scale of an integer, of which no tolerance makes a whole step
+_ALL_BUT_ZERO = 1e-4
+_LAST_PLACES = 2.0**-22
+_NOISE_MARGIN = 8
+
+
+class GraphJudge:
+    """It runs the graph only where the verdict may depend on it, and once for each trial."""
+
+    def __init__(self, captured: Program) -> None:
+        self._program = captured
+        self._known: dict[Hashable, tuple[Sequence[Tensor], Any]] = {}
+
+    def differences(
+        self,
+        inputs: Sequence[Tensor],
+        expected: Results,
+        actual: Results,
+        tolerance: float,
+        floors: Sequence[float],
+    ) -> tuple[list[Difference], bool]:
+        """For each output, and whether near-ties had to be forgiven."""
+        if not len(expected) == len(actual) == len(floors) or not all(map(fits, expected, actual)):
+            return compare_all(expected, actual, tolerance, floors), False
+        actual = [got.reshape(want.shape) for want, got in zip(expected, actual, strict=True)]
+        shares = self._shares(inputs, expected)
+        found = compare_all(expected, actual, tolerance, floors, shares)
+        for place, got in enumerate(actual):
+            if not found[place].passes and self._is_noise(inputs, place, expected[place], got):
+                found[place] = Difference(0, tolerance, "")
+        if all(each.passes for each in found) or not self._near_tie_nodes:
+            return found, False
+        ties = self._near_ties(inputs, expected, tolerance, floors)
+        if ties is None:
+            return found, False
+        scales = list(map(_scale_by_element, expected, floors, shares))
+        nearest = ties.nearest(expected, actual, scales)
+        settled = compare_all(nearest, actual, tolerance, floors, shares)
+        pairs = list(zip(found, settled, strict=True))
+        is_forgiven = any(new.passes and not old.passes for old, new in pairs)
+        return [old if old.passes else new for old, new in pairs], is_forgiven
+
+    @cached_property
+    def _scales(self) -> Scales:
+        return Scales(self._program)
+
+    @cached_property
+    def _near_tie_nodes(self) -> list[Node]:
+        return near_tie_nodes(self._program)
+
+    def _once(self, question: Hashable, inputs: Sequence[Tensor], ask: Callable[[], Any]) -> Any:
+        """None if the graph does not run on these inputs, as other ncnn files' model may not."""
+        key = question, id(inputs)
+        if key not in self._known:
+            try:
+                self._known[key] = inputs, ask()  # which keeps the id in use
+            except (IndexError, RuntimeError):
+                self._known[key] = inputs, None
+        return self._known[key][1]
+
+    def _shares(self, inputs: Sequence[Tensor], expected: Results) -> Shares:
+        found = self._once("shares", inputs, lambda: self._scales.shares(inputs)) or []
+        by_place = dict(enumerate(found))
+        return [
+            shares if (shares := by_place.get(place)) is None or shares.shape == x.shape else None
+            for place, x in enumerate(expected)
+        ]
+
+    def _near_ties(
+        self, inputs: Sequence[Tensor], expected: Results, tolerance: float, floors: Sequence[float]
+    ) -> NearTies | None:
+        """The graph may speak for the model only where it agrees with it."""
+
+        def ask() -> NearTies | None:
+            ties = NearTies(self._program, self._near_tie_nodes, inputs, tolerance)
+            differences = compare_all(expected, ties.own.outputs, _SAME_IN_TORCH, floors)
+            return ties if all(each.passes for each in differences) else None
+
+        return self._once(tolerance, inputs, ask)
+
+    def _is_noise(
+        self, inputs: Sequence[Tensor], place: int, expected: np.ndarray, actual: np.ndarray
+    ) -> bool:
+        """Whether both are only what float32 leaves of a zero, as in `(x - x.mean()).sum()`."""
+        largest = max(np.abs(x.astype(np.float64)).max(initial=0) for x in (expected, actual))
+        if expected.dtype.kind != "f" or not largest < _ALL_BUT_ZERO:
+            return False
+        noise = self._once("noise", inputs, lambda: _rounding_noise(self._program, inputs))
+        return (
+            bool(noise) and largest <= _NOISE_MARGIN * noise[place] < _NOISE_MARGIN * _ALL_BUT_ZERO
+        )
+
+
+def _scale_by_element(expected: np.ndarray, floor: float, shares: np.ndarray | None) -> np.ndarray:
+    whole = max(scale_of(expected), floor) if expected.dtype.kind == "f" else _EXACT
+    return np.broadcast_to(whole * (1 if shares is None else shares), expected.shape)
+
+
+def _rounding_noise(program: Program, inputs: Sequence[Tensor]) -> list[float]:
+    """How far each output moves when the last places of every result are shaken."""
+    plain, generator = computer(program, inputs), torch.Generator().manual_seed(0)
+
+    def shaken(node: Node, args: Any, kwargs: Any) -> Any:
+        x = plain(node, args, kwargs)
+        if node.op != "call_function" or not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        return x * (1 + _LAST_PLACES * torch.randn(x.shape, generator=generator)).to(x.dtype)
+
+    def outputs() -> list[Tensor]:
+        wanted = set(program.outputs)
+        found = {node: x for node, x in run_nodes(program.live_nodes(), shaken) if node in wanted}
+        return [found[node].double() for node in program.outputs]
+
+    runs = zip(*(outputs() for _ in range(4)), strict=True)
+    spreads = (torch.stack(each).aminmax(dim=0) for each in runs)
+    return [float((most - least).max()) for least, most in spreads]
