@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patcher.lowering.native import NATIVE
-from patcher.lowering.rules import ALIAS, COMPLEX, load_rules
+from patcher.lowering.rules import ALIAS, load_rules
 from patcher.plugins import MODULE_PATCHES, RULES, Patch, load_plugins
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +50,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def names(operators: Iterable[object]) -> str:
-    short = (str(op).removeprefix(COMPLEX).removeprefix("aten.").split(".")[0] for op in operators)
+    short = (str(op).split()[-1].removeprefix("aten.").split(".")[0] for op in operators)
     return ", ".join(f"`{name}`" for name in dict.fromkeys(short))
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +21,9 @@ from patcher.torch_private import DispatchMode, OpOverload
 
 StandIn = Callable[[Patch, str, Callable[..., Any]], Callable[..., Any]]
 
+_DISABLED: ContextVar[Collection[str]] = ContextVar("disabled_patches", default=())
+_NO_DEVICE = re.compile(r"cuda|triton|gpu|\bcpu\b|driver|'NoneType' object", re.IGNORECASE)
+
 
 @dataclass
 class Applied:
@@ -27,11 +32,22 @@ class Applied:
 
 
 @contextmanager
+def without_patches(names: Collection[str]) -> Iterator[None]:
+    """For every run of the model in the block: the reference, probes and diagnosis too."""
+    token = _DISABLED.set(names)
+    try:
+        yield
+    finally:
+        _DISABLED.reset(token)
+
+
+@contextmanager
 def module_patches(model: nn.Module, disabled: Collection[str]) -> Iterator[Applied]:
     """Patches the libraries that are already imported, and imports none."""
     applied = Applied()
     in_use = {kind.__module__.split(".")[0] for m in model.modules() for kind in type(m).__mro__}
     patches = [patch for name, patch in MODULE_PATCHES.by_name.items() if name not in disabled]
+    patches = [patch for patch in patches if patch.name not in _DISABLED.get()]
     with _standing_in(patches, functools.partial(_replacement, applied)) as missing:
         for patch, target in missing:
             if target.partition(":")[0].partition(".")[0] in in_use:
@@ -43,6 +59,7 @@ def module_patches(model: nn.Module, disabled: Collection[str]) -> Iterator[Appl
 def kernel_fallbacks(notes: set[str]) -> Iterator[None]:
     """For the reference: a kernel's patch is used only where the kernel itself gives no result."""
     kernels = [patch for patch in MODULE_PATCHES.by_name.values() if patch.is_kernel]
+    kernels = [patch for patch in kernels if patch.name not in _DISABLED.get()]
     with _standing_in(kernels, functools.partial(_fallback, notes)):
         yield
 
@@ -119,6 +136,8 @@ def _fallback(
             if all(x.isfinite().all() for x in tensors_in(result)):
                 return result
         except Exception as error:
+            if not _is_missing_kernel(error):
+                raise  # else the patch would be judged against itself on inputs that are wrong
             failure = error
         replaced = patch.function(*args, **kwargs)
         if replaced is NotImplemented and failure:
@@ -130,6 +149,11 @@ def _fallback(
         return replaced
 
     return stand_in
+
+
+def _is_missing_kernel(error: Exception) -> bool:
+    is_absent = isinstance(error, NotImplementedError | ImportError | NameError)
+    return is_absent or bool(_NO_DEVICE.search(str(error)))
 
 
 def _moved(patch: Patch, target: str, problem: str) -> Finding:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, family_of, leaves, type_of
+from patcher.graph.ir import Program, constant_of, family_of, leaves, type_of
 from patcher.graph.views import KEEP_ORDER
 
 aten = torch.ops.aten
@@ -36,8 +36,12 @@ _ROUNDED_ALIKE = families(
     "amax amin max min max_pool2d"
 )
 # These can be made to, at the price of more layers.
-REFINABLE = families("div true_divide reciprocal mean log2 log10 exp2 pow sqrt")
-_KEEP_EXACT = MOVES | CASTS | _ROUNDED_ALIKE | REFINABLE | families("sum cumsum")
+_REFINABLE = families("div true_divide reciprocal log2 log10 exp2 sqrt")
+_KEEP_EXACT = MOVES | CASTS | _ROUNDED_ALIKE | _REFINABLE
+_EXACT_ON_WHOLE_NUMBERS = families("sum cumsum mean pow")
+_ROUNDED_DIVISIONS = families("floor_divide remainder fmod")
+_TAME_INFINITY = families("clamp clamp_min clamp_max nan_to_num isinf isfinite")
+_ROUND_INSIDE = families("grid_sampler grid_sampler_2d grid_sampler_3d")
 
 
 def is_float(node: Node) -> bool:
@@ -52,16 +56,16 @@ def is_rounding(node: Node) -> bool:
 
 
 def is_step(node: Node) -> bool:
-    divides = family_of(node) in families("floor_divide remainder fmod")
-    is_rounded = divides or bool(node.kwargs.get("rounding_mode"))
-    return is_rounded or is_rounding(node) or family_of(node) in COMPARISONS
+    divides = family_of(node) in _ROUNDED_DIVISIONS or bool(node.kwargs.get("rounding_mode"))
+    return divides or is_rounding(node) or family_of(node) in COMPARISONS
 
 
-def exact_nodes(program: Program) -> set[Node]:
+def exact_nodes(program: Program, on_whole_numbers: bool = False) -> set[Node]:
     """Those that can have PyTorch's very bits: nothing learned or transcendental precedes them."""
+    keeping = _KEEP_EXACT | _EXACT_ON_WHOLE_NUMBERS if on_whole_numbers else _KEEP_EXACT
     exact: set[Node] = set()
     for node in program.live_nodes():
-        keeps = node.target is operator.getitem or family_of(node) in _KEEP_EXACT
+        keeps = node.target is operator.getitem or family_of(node) in keeping
         is_source = node.op != "call_function" or not is_float(node) or is_rounding(node)
         if is_source or (keeps and exact.issuperset(node.all_input_nodes)):
             exact.add(node)
@@ -69,9 +73,25 @@ def exact_nodes(program: Program) -> set[Node]:
 
 
 def decisive_nodes(program: Program) -> set[Node]:
-    """The exact floats whose last bit a later step can turn into a whole one."""
-    exact, decisive = exact_nodes(program), set[Node]()
+    """The calls in which a last bit, or the sign of an infinity, decides a whole step."""
+    exact, decisive = exact_nodes(program, on_whole_numbers=True), set[Node]()
     for node in reversed(program.live_nodes()):
+        operands = [x for x in node.all_input_nodes if x in exact and is_float(x)]
         if is_step(node) or node in decisive:
-            decisive.update(x for x in node.all_input_nodes if x in exact and is_float(x))
+            decisive.update(operands)
+        if family_of(node) in _TAME_INFINITY:
+            decisive.update(filter(_divides_by_values, operands))
+        if family_of(node) in _ROUND_INSIDE or (family_of(node) is aten.mish and _may_mask(node)):
+            decisive.add(node)
     return decisive
+
+
+def _may_mask(activation: Node) -> bool:
+    """After a dense layer or a norm no value is vast, and ncnn fuses the two."""
+    name = getattr(family_of(activation.all_input_nodes[0]), "__name__", "")
+    return not any(part in name for part in ("conv", "linear", "norm"))
+
+
+def _divides_by_values(node: Node) -> bool:
+    divisor = node.args[-1] if family_of(node) in (aten.div, aten.reciprocal) else None
+    return isinstance(divisor, Node) and constant_of(divisor) is None

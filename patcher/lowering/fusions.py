@@ -6,14 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from patcher.graph.sizes import is_fixed, is_one, same_sizes
-from patcher.lowering.native import Kind
-from patcher.lowering.operands import is_constant, made_by, node_of, result_shape
-from patcher.lowering.operators import Handlers
+from patcher.lowering.native import NATIVE, Kind
+from patcher.lowering.operands import is_constant, made_by, node_of, result_shape, upstream
+from patcher.lowering.operators import Handlers, NotFused
 from patcher.lowering.special_values import HUGE
 
 aten = torch.ops.aten
+
+NOT_FUSED = "not_fused"  # in the list of patches, with the reason
+_SLOW_ATTENTION = "attention stays several layers, and is slower, as"
 
 
 def _number(x: Any) -> float | None:
@@ -36,11 +40,14 @@ def _normalized(x: Tensor, spread: Any, root: Any) -> Tensor | None:
     """`x` in a norm layer, if `spread` is root(mean(x * x) + eps)."""
     rooted = made_by(spread, root)
     terms = rooted and made_by(rooted[0], aten.add.Tensor)
-    if not terms or (eps := _number(terms[1])) is None or not is_fixed(*x.shape[-1:]):
+    mean = terms and made_by(terms[0], aten.mean.dim)
+    factors = mean and made_by(mean[0], aten.square.default, aten.mul.Tensor)
+    if not (terms and factors and all(isinstance(f, Tensor) and _is_same(f, x) for f in factors)):
         return None
-    factors = made_by(_mean_of(terms[0]), aten.square.default, aten.mul.Tensor)
-    if not factors or not all(isinstance(f, Tensor) and _is_same(f, x) for f in factors):
-        return None
+    if _mean_of(terms[0]) is None or not is_fixed(*x.shape[-1:]):
+        raise NotFused("a norm stays several layers, as it is not along a last axis of fixed size")
+    if (eps := _number(terms[1])) is None:
+        raise NotFused("a norm stays several layers, as its epsilon is not one constant")
     centred = made_by(x, aten.sub.Tensor)
     if centred and _is_same(_mean_of(centred[1]), centred[0]):
         return F.layer_norm(centred[0], x.shape[-1:], eps=eps)
@@ -127,14 +134,24 @@ def _scores(x: Tensor, shape: Any, depth: int = 8) -> tuple[Tensor, Tensor, floa
     return None
 
 
+def _follows_product(scores: Tensor) -> bool:
+    def passes(node: Node) -> bool:
+        kind = NATIVE[node.target].kind if node.target in NATIVE else None
+        return kind in (Kind.POINTWISE, Kind.BINARY, Kind.RESHAPE, Kind.PERMUTE)
+
+    return any(node.target is aten.matmul.default for node in upstream(scores, passes))
+
+
 def _attention(op: Any, weights: Tensor, v: Tensor) -> Any:
     softmax = made_by(_regrouped(weights), aten.softmax.int)
-    if not softmax or softmax[1] != softmax[0].ndim - 1:
+    if not softmax or not _follows_product(softmax[0]):
         return NotImplemented
+    if softmax[1] != softmax[0].ndim - 1:
+        raise NotFused(f"{_SLOW_ATTENTION} its softmax is not along the keys")
     if not same_sizes(weights.shape[:-1], result_shape()[:-1]):
-        return NotImplemented
+        raise NotFused(f"{_SLOW_ATTENTION} its values have more heads than its scores")
     if not (found := _scores(softmax[0], weights.shape)):
-        return NotImplemented
+        raise NotFused(f"{_SLOW_ATTENTION} its scores are more than q @ k, a scale and masks")
     q, k, scale, masks = found
     q, k, v = (x.expand(*weights.shape[:-2], *x.shape[-2:]).float() for x in (q, k, v))
     mask = sum(masks[1:], masks[0]).float() if masks else None

@@ -135,7 +135,7 @@ def _max_pool(
     # PyTorch drops a last window that would start in the padding, and ncnn keeps it.
     sizes = zip(x.shape[2:], kernel, stride, padding, strict=True)
     return not ceil_mode or all(
-        k >= s + p or -((k - n - 2 * p) // s) * s < n + p for n, k, s, p in sizes
+        k >= s + p or (is_fixed(n) and -((k - n - 2 * p) // s) * s < n + p) for n, k, s, p in sizes
     )
 
 

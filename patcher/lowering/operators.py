@@ -1,5 +1,6 @@
 """The pass that leaves only native operators, by rules and PyTorch's own decompositions."""
 
+import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -9,13 +10,15 @@ from typing import Any
 from torch.fx import Node
 
 from patcher.errors import Unsupported, summarize
-from patcher.graph.ir import Program, leaves, origin_of, type_of
+from patcher.graph.exactness import decisive_nodes
+from patcher.graph.ir import Program, family_of, leaves, map_leaves, origin_of, type_of
 from patcher.graph.operators import is_random
 from patcher.graph.recorder import Args, Kwargs
-from patcher.graph.types import TensorType
+from patcher.graph.sizes import settle
+from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.rewriter import Rewriter, fingerprint
-from patcher.lowering.rules import ALIAS, COMPLEX
+from patcher.lowering.rules import ALIAS, COMPLEX, EXACT
 from patcher.lowering.simplify import SIMPLIFICATIONS
 from patcher.plugins import RULES, Patch
 from patcher.report.findings import Finding
@@ -33,6 +36,23 @@ class _Application:
     why: str
 
 
+class NotFused(Exception):
+    """Raised by a handler that came close. The message says what stood in the way."""
+
+
+class _Crash(Exception):
+    """A rule's own fault. No other rule is tried, for that would hide it."""
+
+    @staticmethod
+    def of(patch: Patch, error: Exception) -> "_Crash":
+        advice = "please report it" if patch.is_built_in else "mend it, or raise Unsupported in it"
+        return _Crash(
+            f"the rule {patch.name} failed with {summarize(error)}",
+            f"this is a fault in the rule: {advice}",
+            "".join(traceback.format_exception(error)),
+        )
+
+
 class Lowerer(Rewriter):
     """`handlers` are a later pass's own work on native calls. They may use any operator."""
 
@@ -42,6 +62,8 @@ class Lowerer(Rewriter):
         self._disabled, self._handlers = disabled, handlers
         self._running: list[Hashable] = []
         self._visited: Any = None
+        self._decisive = set() if handlers else decisive_nodes(program)
+        self.declined: Counter[str] = Counter()  # why a handler left a call as it was
 
     def visit(self, node: Node, args: Args, kwargs: Kwargs) -> Any:
         self._visited = node.target
@@ -49,9 +71,28 @@ class Lowerer(Rewriter):
             why = "the size of its result depends on the values, and an ncnn graph's cannot"
             advice = "return a mask or a topk of fixed size, and filter it outside the model"
             return self._give_up(node.target, args, kwargs, type_of(node), why, advice)
-        return super().visit(node, args, kwargs)
+        return self._exactly(node, args, kwargs) or super().visit(node, args, kwargs)
 
     def replace(self, op: OpOverload, args: Args, kwargs: Kwargs, types: Any) -> Any:
+        try:
+            return self._lowered(op, args, kwargs, types)
+        except _Crash as crash:
+            return self._give_up(op, args, kwargs, types, *crash.args)
+
+    def _exactly(self, node: Node, args: Args, kwargs: Kwargs) -> Any:
+        op: Any = node.target
+        if node not in self._decisive or not family_of(node) or not self.varies(self.tensors(args)):
+            return None
+        is_taken = any(not patch.is_built_in for patch in self._rules(op, ""))
+        call = op, map_leaves(SYMBOLIC, settle, args), kwargs, type_of(node)
+        for patch in () if is_taken or _involves_complex(args, ()) else self._rules(op, EXACT):
+            try:
+                return self._attempt(patch, patch, call, [])
+            except _Crash as crash:
+                return self._give_up(*call, *crash.args)
+        return None
+
+    def _lowered(self, op: OpOverload, args: Args, kwargs: Kwargs, types: Any) -> Any:
         call = op, args, kwargs, types
         is_complex = _involves_complex(args, types)
         reasons: list[str] = []
@@ -90,10 +131,14 @@ class Lowerer(Rewriter):
         return op in NATIVE and NATIVE[op].accepts(*self.tensors(args), **kwargs)
 
     def _keep(self, op: OpOverload, args: Args, kwargs: Kwargs, types: Any) -> Any:
+        call = op, args, kwargs, types
         for table in (SIMPLIFICATIONS, self._handlers):
             function = table.get(NATIVE[op].kind)
-            if function and (result := self.apply(partial(function, op), op, args, kwargs, types)):
-                return result
+            try:
+                if function and (result := self.apply(partial(function, op), *call)):
+                    return result
+            except NotFused as reason:
+                self.declined[str(reason)] += 1
         result = self.builder.call(op, args, kwargs, types)
         for node in leaves(result):
             node.meta["application"] = self._application
@@ -113,14 +158,15 @@ class Lowerer(Rewriter):
         except Unsupported as declined:
             reasons.append(str(declined))
         except Exception as error:
-            reasons.append(f"the rule {name or patch.name} failed with {summarize(error)}")
+            if not name:  # PyTorch's own definitions decline by raising anything
+                raise _Crash.of(patch, error) from error
         finally:
             self._running.pop()
             self._application = outer
         return None
 
     def _give_up(
-        self, op: Any, args: Args, kwargs: Kwargs, types: Any, why: str, advice: str
+        self, op: Any, args: Args, kwargs: Kwargs, types: Any, why: str, advice: str, log: str = ""
     ) -> Any:
         """Keeps the call, which is reported if an output turns out to depend on it."""
         result = self.builder.call(op, args, kwargs, types)
@@ -130,7 +176,7 @@ class Lowerer(Rewriter):
             why = f"it comes down to {op.overloadpacket}: {why}"
         message = f"{name} cannot be converted to ncnn"
         call.meta["finding"] = Finding(
-            "unsupported-op", message, origin=origin_of(call), why=why, next=advice
+            "unsupported-op", message, origin=origin_of(call), why=why, next=advice, log=log
         )
         return result
 

@@ -8,7 +8,7 @@ from patcher.lowering.batch_axis import ADD_BATCH_AXIS
 from patcher.lowering.batch_marks import mark_batch_axes
 from patcher.lowering.blobs import separate_outputs, shape_outputs
 from patcher.lowering.dtypes import make_float
-from patcher.lowering.fusions import FUSE
+from patcher.lowering.fusions import FUSE, NOT_FUSED
 from patcher.lowering.loops import recurrences
 from patcher.lowering.operators import Handlers, Lowerer, applied_rules, unconverted
 from patcher.lowering.ranks import LIMIT_RANKS
@@ -38,7 +38,9 @@ def lower(program: Program, disabled: Collection[str] = ()) -> Lowering:
         return Lowering(program, applied, findings)
 
     def rewrite(program: Program, handlers: Handlers) -> Program:
-        program = Lowerer(program, disabled, handlers).run()
+        lowerer = Lowerer(program, disabled, handlers)
+        program = lowerer.run()
+        applied.extend(AppliedPatch(NOT_FUSED, *each) for each in lowerer.declined.items())
         findings.extend(unconverted(program))
         return program
 

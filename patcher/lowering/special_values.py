@@ -59,7 +59,9 @@ def holds_infinity(x: Tensor) -> bool:
 
     def makes_infinity(node: Node) -> bool:
         value = constant_of(node)
-        return HUGE in node.args[1:] if value is None else bool(value.isinf().any())
+        if value is None:  # to compare a dynamic size would make it a condition
+            return any(type(number) is float and number == HUGE for number in node.args[1:])
+        return bool(value.isinf().any())
 
     return any(map(makes_infinity, upstream(x, passes)))
 

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from patcher.capture.patch_engine import without_patches
 from patcher.capture.state import borrowed
 from patcher.errors import ExportError, PatcherError, UsageError, nearest_hint, summarize
 from patcher.lowering.loops import recurrences
@@ -11,6 +12,7 @@ from patcher.lowering.rules import load_rules
 from patcher.plugins import MODULE_PATCHES, RULES, load_plugins
 from patcher.report.findings import Finding, merge_repeats
 from patcher.report.summary import Report
+from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import Subject
 
@@ -20,11 +22,12 @@ def reporting(subject: Subject, spec: ExportSpec) -> Iterator[Report]:
     """The model stays borrowed during the block, and an error there gains the report so far."""
     report = Report(findings=list(load_plugins()))
     _check_patch_names(spec.disable)
-    with borrowed(subject.root) as findings:
+    with borrowed(subject.root) as findings, without_patches(spec.disable):
         report.findings += findings
         try:
             yield report
         except ExportError as error:
+            raise_if_out_of_memory(error.__cause__)
             new = [finding for finding in error.findings if finding not in report.findings]
             error.findings[:] = merge_repeats(new + report.findings)
             error.report = report
@@ -32,6 +35,7 @@ def reporting(subject: Subject, spec: ExportSpec) -> Iterator[Report]:
         except PatcherError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             message = "pnnx-patcher itself failed on this model; please report it"
             log = "".join(traceback.format_exception(error))
             finding = Finding("internal-error", message, why=summarize(error), log=log)

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from patcher.graph.types import TensorType
+from patcher.sources.memory import memory_errors
 
 WIDEST_BOUND = 10
 
 
+@memory_errors()
 def example_values(name: str, wanted: TensorType, floats: str, bound: int) -> Tensor:
     """`floats` is "signed" or "positive", and integers are below `bound`."""
     shape, dtype = wanted.shape, wanted.dtype
@@ -21,6 +23,7 @@ def example_values(name: str, wanted: TensorType, floats: str, bound: int) -> Te
     return torch.randint(most, shape, generator=generator).to(dtype)
 
 
+@memory_errors()
 def resized(example: Tensor, wanted: TensorType) -> Tensor:
     """The example's values, stretched to another shape, so that masks stay masks."""
     example = example.to(wanted.dtype)

@@ -12,6 +12,7 @@ from patcher.plugins import RULES, Function, Patch, rule
 
 ALIAS = "another name for operators that pnnx converts"
 COMPLEX = "complex "  # the prefix of a target that is for calls on complex values
+EXACT = "exact "  # and of one for the model's own calls whose last bit matters
 
 
 def alias(*operators: object) -> Callable[[Function], Function]:
@@ -20,9 +21,18 @@ def alias(*operators: object) -> Callable[[Function], Function]:
 
 
 def complex_rule(*operators: object, limits: str = "") -> Callable[[Function], Function]:
+    return _prefixed(COMPLEX, operators, "ncnn has no complex numbers", limits)
+
+
+def exact_rule(*operators: object, why: str, limits: str = "") -> Callable[[Function], Function]:
+    return _prefixed(EXACT, operators, why, limits)
+
+
+def _prefixed(
+    prefix: str, operators: tuple[object, ...], why: str, limits: str
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        targets = tuple(COMPLEX + str(operator) for operator in operators)
-        RULES.add(Patch(function, targets, "ncnn has no complex numbers", limits))
+        RULES.add(Patch(function, tuple(prefix + str(op) for op in operators), why, limits))
         return function
 
     return register

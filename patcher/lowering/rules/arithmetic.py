@@ -17,7 +17,7 @@ from patcher.plugins import rule
 
 aten = torch.ops.aten
 
-_SMALLEST = 1.2e-38  # ncnn's log of anything less is wrong
+SMALLEST = 1.2e-38  # ncnn's log of anything less is wrong
 _MOST_MULTIPLIED = 64
 
 
@@ -151,7 +151,7 @@ def _multiplied(x: Tensor, count: int) -> Tensor:
 
 
 def _any_power(base: Tensor, exponent: Tensor) -> Tensor:
-    magnitude = (base.abs().clamp(min=_SMALLEST).log() * exponent).exp()
+    magnitude = (base.abs().clamp(min=SMALLEST).log() * exponent).exp()
     is_negative, is_zero = below(base, 0), 1 - base.sign().abs()
     is_fraction = (exponent - exponent.floor()).sign()
     is_odd = exponent.floor() - 2 * (exponent * 0.5).floor()
@@ -169,7 +169,7 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
 @rule(aten.log, why="ncnn's logarithm of zero is NaN")
 def log(x: Tensor) -> Tensor:
     x = x.float()
-    return x.clamp(min=_SMALLEST).log() + blown_up(x.sign().sqrt() - 1)
+    return x.clamp(min=SMALLEST).log() + blown_up(x.sign().sqrt() - 1)
 
 
 @rule(aten.log2, why="pnnx does not convert log2")
@@ -200,7 +200,7 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
 
 @rule(aten.frexp, why="ncnn cannot read the bits of a float", limits="normal numbers")
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    guess = x.abs().clamp(min=_SMALLEST).log2().round()
+    guess = x.abs().clamp(min=SMALLEST).log2().round()
     exponent = (guess + 1 - below(x.abs() * (-guess).exp2(), 1 - 1e-6)) * x.sign().abs()
     return x * (-exponent).exp2(), exponent
 
@@ -221,7 +221,7 @@ def fmin(a: Tensor, b: Tensor) -> Tensor:
     limits="within 2 units of the last place",
 )
 def nextafter(x: Tensor, towards: Tensor) -> Tensor:
-    return x + (towards - x).sign() * (x.abs() * 9e-8).clamp(min=_SMALLEST)
+    return x + (towards - x).sign() * (x.abs() * 9e-8).clamp(min=SMALLEST)
 
 
 @rule(aten.angle, why="pnnx does not convert angle")

@@ -15,14 +15,14 @@ from patcher.plugins import rule
 
 aten = torch.ops.aten
 
-_HIDDEN = 3e4  # taken from a hidden score; finite in fp16, even twice, so no row turns to NaN
+_HIDDEN = 1e30  # taken from a hidden score; `net/masks.py` keeps it finite in fp16
 _FUSED = "pnnx does not convert the fused kernel that a trace without gradients holds"
 
 
 @rule(
     aten.scaled_dot_product_attention,
     why="ncnn's SDPA needs one batch and a full float mask, and is silently wrong with others",
-    limits="scores within 10,000; a lone sequence that is all padding does not give zeros",
+    limits="a lone sequence that is all padding does not give zeros",
 )
 def attention(
     q: Tensor,
@@ -53,6 +53,7 @@ def attention(
         elif mask.dtype == torch.bool:
             if not all(map(is_one, mask.shape[:-1])):
                 sees_any = mask.any(-1, keepdim=True)
+                mask = mask | ~sees_any  # no row is all minus infinity, whoever runs it in fp16
             mask = _additive(mask)
     if mask is not None:
         is_shared = all(map(is_one, mask.shape[:-2]))

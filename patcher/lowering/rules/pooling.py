@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.graph.sizes import is_fixed, same_sizes
 from patcher.lowering.native import NATIVE
-from patcher.lowering.operands import require_fixed, result_shape, with_defaults, with_rank
+from patcher.lowering.operands import result_shape, with_defaults, with_rank
 from patcher.lowering.rules import ALIAS
 from patcher.lowering.rules.convolution import per_axis
 from patcher.lowering.rules.gather import take_along
-from patcher.lowering.rules.resampling import along_each_axis
+from patcher.lowering.rules.resampling import along_each_axis, weighted_taps
 from patcher.plugins import rule
 
 aten = torch.ops.aten
@@ -45,7 +46,15 @@ def _avg_pool(
         options = (1, kernel[i]), (1, stride[i]), (0, padding[i]), ceil_mode, count_padding
         return F.avg_pool2d(rows[:, None, None], *options, divisor and 1).flatten(1)
 
-    return along_each_axis(x, count, line) / (divisor or 1)
+    def dynamic(x: Tensor, dim: int, i: int) -> Tensor:
+        size, starts = x.shape[dim], torch.arange(result_shape()[dim - x.ndim]) * stride[i]
+        places = starts[:, None] - padding[i] + torch.arange(kernel[i])
+        weights = ((places >= 0) & (places < size)).float()
+        counted = (places < size + padding[i]).float() if count_padding else weights
+        shares = weights if divisor else weights / counted.sum(1, keepdim=True)
+        return weighted_taps(x, dim, places, shares)
+
+    return along_each_axis(x, count, line, dynamic) / (divisor or 1)
 
 
 def _max_pool(
@@ -74,13 +83,17 @@ def _max_pool(
 def _adaptive_max_pool(count: int, x: Tensor, sizes: Any) -> list[Tensor]:
     if all(size == 1 for size in result_shape()[-count:]):
         return [part.reshape(result_shape()) for part in x.flatten(-count).max(-1)]
-    require_fixed(*x.shape[-count:])
     windows = []
     for size, outputs in zip(x.shape[-count:], result_shape()[-count:], strict=True):
-        starts = torch.arange(outputs)[:, None] * size // outputs
-        ends = -(-(torch.arange(outputs)[:, None] + 1) * size // outputs)
-        windows.append((starts + torch.arange(int((ends - starts).max()))).minimum(ends - 1))
+        starts, ends = _adaptive_windows(size, outputs)
+        widest = int((ends - starts).max()) if is_fixed(size, outputs) else size // outputs + 2
+        windows.append((starts + torch.arange(widest)).minimum(ends - 1))
     return _maxima(x, windows)
+
+
+def _adaptive_windows(size: int, outputs: int) -> tuple[Tensor, Tensor]:
+    steps = torch.arange(outputs)[:, None]
+    return steps * size // outputs, ((steps + 1) * size + (outputs - 1)) // outputs
 
 
 def _maxima(x: Tensor, windows: list[Tensor]) -> list[Tensor]:
@@ -98,8 +111,14 @@ def _maxima(x: Tensor, windows: list[Tensor]) -> list[Tensor]:
 
 def _adaptive_avg_pool(count: int, x: Tensor, sizes: Any) -> Tensor:
     op, sizes = getattr(aten, f"adaptive_avg_pool{count}d"), result_shape()[-count:]
-    require_fixed(*sizes)
-    return op(with_rank(x, count + 2), sizes).reshape(result_shape())
+    if is_fixed(*sizes):
+        return op(with_rank(x, count + 2), sizes).reshape(result_shape())
+    for dim, outputs in enumerate(sizes, x.ndim - count):
+        if not same_sizes([outputs], [size := x.shape[dim]]):
+            starts, ends = _adaptive_windows(size, outputs)
+            is_inside = (torch.arange(size) >= starts) & (torch.arange(size) < ends)
+            x = (x.movedim(dim, -1) @ (is_inside / (ends - starts)).T).movedim(-1, dim)
+    return x
 
 
 @rule(aten.max_unpool2d, aten.max_unpool3d, why="ncnn has no unpooling", limits="as for scatter")

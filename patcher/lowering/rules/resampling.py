@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.graph.sizes import is_fixed
+from patcher.graph.sizes import is_fixed, is_one, same_sizes
 from patcher.lowering.native import NATIVE
-from patcher.lowering.operands import require_fixed, result_shape
+from patcher.lowering.operands import result_shape, with_size
 from patcher.lowering.rules import alias
+from patcher.lowering.rules.creation import as_tensor
+from patcher.lowering.rules.exact import exact_quotient
 from patcher.lowering.rules.gather import take_along
 from patcher.lowering.special_values import at_runtime
 from patcher.plugins import rule
@@ -30,14 +32,22 @@ _MODES = {
 }
 
 
-def along_each_axis(x: Tensor, count: int, line: Callable[[Tensor, int], Tensor]) -> Tensor:
+def along_each_axis(
+    x: Tensor,
+    count: int,
+    line: Callable[[Tensor, int], Tensor],
+    dynamic: Callable[[Tensor, int, int], Tensor],
+) -> Tensor:
     """Applies a linear map to each of the last `count` axes.
 
     `line(rows, i)` is PyTorch's own operator for axis i. What it makes of the identity is its
-    matrix, so every border rule and rounding carries over.
+    matrix, so every border rule and rounding carries over. `dynamic(x, dim, i)` is for an axis
+    whose size varies.
     """
     for i, dim in enumerate(range(x.ndim - count, x.ndim)):
-        require_fixed(x.shape[dim])
+        if not is_fixed(x.shape[dim], result_shape()[i - count]):
+            x = dynamic(x, dim, i)
+            continue
         matrix = line(torch.eye(x.shape[dim]), i)
         if (
             bool(((matrix == 1).sum(0) == 1).all())
@@ -47,6 +57,47 @@ def along_each_axis(x: Tensor, count: int, line: Callable[[Tensor, int], Tensor]
         else:
             x = (x.float().movedim(dim, -1) @ matrix).movedim(-1, dim)
     return x
+
+
+def weighted_taps(x: Tensor, dim: int, places: Tensor, weights: Tensor) -> Tensor:
+    """Each result is a sum over a row of `places`. One past an end reads that end."""
+    taps = take_along(x.movedim(dim, -1), -1, places.clamp(min=0).clamp(max=x.shape[dim] - 1).T)
+    return (taps * weights.T).sum(-2).movedim(-1, dim)
+
+
+def _filter(mode: str, distance: Tensor, sharpness: float) -> Tensor:
+    """A triangle, or Keys' cubic."""
+    d = distance.abs()
+    if mode == "bilinear":
+        return (1 - d).relu()
+    near, far = d.clamp(max=1), d.clamp(1, 2)  # each piece is 0 at the ends where it stops
+    inner = ((sharpness + 2) * near - (sharpness + 3)) * near.square() + 1
+    return inner + (((far - 5) * far + 8) * far - 4) * sharpness
+
+
+def _resized(name: str, x: Tensor, dim: int, after: int, factor: Any, aligned: bool) -> Tensor:
+    """Along one axis, by PyTorch's formulas."""
+    mode, before, steps = _MODES[name][0], x.shape[dim], torch.arange(after).float()
+    if is_one(before) or same_sizes([before], [after]):
+        return x.expand(with_size(x.shape, dim, after))
+    if aligned:
+        ratio = (as_tensor(before) - 1) / (as_tensor(after) - 1).clamp(min=1)
+    elif factor:
+        ratio = torch.tensor(1 / factor)
+    else:
+        ratio = exact_quotient(as_tensor(before).float(), as_tensor(after).float())
+    if "nearest" in mode:
+        places = ((steps if mode == "nearest" else steps + 0.5) * ratio).floor()
+        return take_along(x, dim, places.clamp(max=before - 1))
+    is_smoothed = name.endswith("_aa")
+    centres = steps * ratio if aligned and not is_smoothed else (steps + 0.5) * ratio - 0.5
+    if is_smoothed:
+        distances = (torch.arange(before)[:, None] - centres) / ratio.clamp(min=1)
+        weights = _filter(mode, distances, -0.5)
+        return (x.movedim(dim, -1) @ (weights / weights.sum(0))).movedim(-1, dim)
+    offsets = torch.arange(2) if mode == "bilinear" else torch.arange(-1, 3)
+    places = centres.floor()[:, None] + offsets
+    return weighted_taps(x, dim, places, _filter(mode, places - centres[:, None], -0.75))
 
 
 def _interpolate(name: str, x: Tensor, size: Any, *options: Any) -> Tensor:
@@ -70,21 +121,16 @@ def _interpolate(name: str, x: Tensor, size: Any, *options: Any) -> Tensor:
         if NATIVE[native].accepts(plane, *arguments):
             y = native(plane, *arguments)
             return y if count == 2 else y[:, :, 0]
-    if mode == "nearest" and not is_fixed(*x.shape[2:], *shape[2:]):
-        for dim, (before, after, scale) in enumerate(sizes, 2):
-            places = (
-                torch.arange(after) // scale if scale else torch.arange(after) * before // after
-            )
-            x = take_along(x, dim, places)
-        return x
 
     def line(rows: Tensor, i: int) -> Tensor:
         _, after, scale = sizes[i]
-        require_fixed(after)
         op = getattr(aten, name if count == 2 else _ON_A_PLANE[mode]).default
         return op(rows[:, None, None], [1, after], *aligned, None, scale).flatten(1)
 
-    return along_each_axis(x, count, line)
+    def dynamic(x: Tensor, dim: int, i: int) -> Tensor:
+        return _resized(name, x, dim, *sizes[i][1:], any(aligned))
+
+    return along_each_axis(x, count, line, dynamic)
 
 
 _ON_A_PLANE = {
@@ -100,7 +146,7 @@ def _register(name: str) -> None:
 
     replacement.__name__ = name.lstrip("_")
     why = "ncnn's Interp lacks this mode, rank or factor"
-    rule(f"aten.{name}", why=why, limits="fixed sizes, unless Interp can do it")(replacement)
+    rule(f"aten.{name}", why=why)(replacement)
 
 
 for _name in _MODES:

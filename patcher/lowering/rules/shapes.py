@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from patcher.errors import Unsupported
-from patcher.graph.sizes import is_empty, is_fixed, is_one
+from patcher.graph.sizes import example_of, is_empty, is_fixed, is_one
 from patcher.graph.views import KEEP_ORDER
 from patcher.lowering.operands import (
     axis,
@@ -156,6 +156,9 @@ def roll(x: Tensor, shifts: list[int], dims: list[int] | None = None) -> Tensor:
         return roll(x.flatten(), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         size = x.shape[dim]
+        if not is_fixed(size, shift) and abs(example_of(shift)) >= example_of(size):
+            x = take_along(x, dim, (torch.arange(size) - shift) % size)
+            continue
         moved = shift % size if abs(shift) >= size else shift + size if shift < 0 else shift
         x = torch.cat([x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim)
     return x
