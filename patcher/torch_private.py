@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy import functions as size_functions
-from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy import printers
 
 __all__ = [
     "FakeTensor",
@@ -186,3 +186,19 @@ class SymbolicSizes:
     def current(self, expression: sympy.Basic) -> sympy.Basic:
         """`expression` with what has since been learnt, such as that two sizes are equal."""
         return self._env.replace(expression)
+
+
+class PythonPrinter(printers.PythonPrinter):
+    """Writes a formula of sizes so that it can be evaluated without torch."""
+
+    def _print_ToFloat(self, expr: sympy.Expr) -> str:
+        return f"float({self._print(expr.args[0])})"
+
+    def _print_TruncToFloat(self, expr: sympy.Expr) -> str:
+        return f"math.trunc({self._print(expr.args[0])})"
+
+    def _print_Not(self, expr: sympy.Expr) -> str:
+        return f"(not ({self._print(expr.args[0])}))"
+
+    def _helper_sqrt(self, expr: sympy.Expr) -> str:
+        return f"math.sqrt({self._print(expr)})"

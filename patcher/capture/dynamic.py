@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from patcher.capture.capture import Captured, capture
+from patcher.capture.clamped_slices import ClampedSlices
 from patcher.errors import UsageError
-from patcher.graph.sizes import SizeAssumption
+from patcher.graph.sizes import Binding, SizeAssumption
 from patcher.sources.subject import Subject, shapes_of
 
 
@@ -26,13 +28,15 @@ def capture_all_sizes(subject: Subject, disabled: Collection[str]) -> Captured:
     if not usable:
         raise UsageError("in one of the two examples, every size that varies must be at least 2")
     attempts: list[tuple[int, int, int, Captured]] = []
+    bindings: list[Binding] = []  # each capture has the same symbols
     for example in usable:
         files: set[str] = set()
         while True:
-            with _sizes_as_numbers(files):
+            with _sizes_as_numbers(files), ClampedSlices(bindings) if files else nullcontext():
                 captured = capture(subject, example, disabled, subject.dynamic_axes)
             if not (broken := broken_conditions(subject, captured)):
                 return captured
+            bindings = [captured.program.sizes.bind(shapes_of(x)) for x in subject.examples]
             attempts.append((_fixed_sizes(captured), len(broken), len(attempts), captured))
             if {condition.origin.file for condition in broken} <= files:
                 break
@@ -69,7 +73,14 @@ class _Number(type):
         return cls.builtin(value, *args)
 
 
+def _extreme(builtin: Any, symbolic: Any, *args: Any, **options: Any) -> Any:
+    are_sizes = len(args) > 1 and all(isinstance(n, int | torch.SymInt) for n in args)
+    return reduce(symbolic, args) if are_sizes and not options else builtin(*args, **options)
+
+
 _STAND_INS = {
+    "min": partial(_extreme, min, torch.sym_min),
+    "max": partial(_extreme, max, torch.sym_max),
     "int": _Number("int", (int,), {"builtin": int, "symbolic": torch.SymInt}),
     "float": _Number("float", (float,), {"builtin": float, "symbolic": torch.SymFloat}),
     "len": lambda x: x.shape[0] if isinstance(x, Tensor) else len(x),
@@ -78,7 +89,7 @@ _STAND_INS = {
 
 @contextmanager
 def _sizes_as_numbers(files: Collection[str]) -> Iterator[None]:
-    """In these files, `int(size)`, `float(size)` and `len(tensor)` keep a size dynamic."""
+    """In these files, `int`, `float`, `len`, `min` and `max` keep a size dynamic."""
     namespaces = [vars(m) for m in list(sys.modules.values()) if files and type(m) is type(sys)]
     with ExitStack() as undo:
         for namespace in (n for n in namespaces if n.get("__file__") in files):

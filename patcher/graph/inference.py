@@ -15,6 +15,7 @@ from torch import Tensor
 
 from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.layouts import remembered
+from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import Sizes, example_of, expression_of, is_fixed, same_sizes
 from patcher.graph.types import TensorType
 from patcher.torch_private import OpOverload, schema, storage_key
@@ -31,6 +32,10 @@ def infer(sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     if op.overloadpacket.__name__.startswith("fft_"):
         # The norm changes no shape, and its square root would fix a dynamic size.
         args = tuple(None if isinstance(value, str) else value for value in args)
+    if op.overloadpacket in (aten.squeeze, aten.squeeze_copy):
+        _note_unsqueezed(sizes, *args)
+    if "pool" in op.__name__ and (result := _pooled_upwards(sizes, op, args, kwargs)) is not None:
+        return result
     is_reshape = op in (aten.reshape.default, aten.view.default)
     if is_reshape and (result := _reshaped(sizes, op, *args)) is not None:
         return result
@@ -48,6 +53,35 @@ def _keeps_shape(op: OpOverload, x: Any, *others: Any) -> bool:
         is_pure = not (schema(op).is_mutable or op.is_view) and len(schema(op).returns) == 1
         is_like = torch.Tag.pointwise in op.tags and is_alone and is_pure
     return is_like and same_sizes(x.stride(), _dense_strides(x.shape))
+
+
+def _note_unsqueezed(sizes: Sizes, x: Tensor, dims: Any = None) -> None:
+    """PyTorch takes for granted that a dynamic size is not 1, at which the axis would go."""
+    listed = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    for size in (x.shape[dim] for dim in listed if x.ndim):
+        if not is_fixed(size) and example_of(size) > 1:
+            sizes.note_condition(sympy.Ge(expression_of(size), 2))
+
+
+def _pooled_upwards(
+    sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """With `ceil_mode`, PyTorch's formula drops the last window or not as the example does."""
+    given = named_arguments(op, args, kwargs)
+    if not given.get("ceil_mode") or is_fixed(*args[0].shape):
+        return None
+    x, count = args[0], int(op.__name__.partition("pool")[2][0])
+    options = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
+    per_axis = [
+        ([*leaves(values)] * count)[:count] for values in (*options, given.get("dilation", 1))
+    ]
+    lengths = [
+        (n + min(2 * p - d * (k - 1) - 1 + s, p) + s - 1) // s
+        for n, k, s, p, d in zip(x.shape[-count:], *per_axis, strict=True)
+    ]
+    shape = (*x.shape[:-count], *lengths)
+    values, places = (sizes.fake(TensorType(shape, dtype)) for dtype in (x.dtype, torch.int64))
+    return (values, places) if len(schema(op).returns) == 2 else values
 
 
 def _reshaped(sizes: Sizes, op: OpOverload, x: Tensor, shape: Sequence[Any]) -> Tensor | None:

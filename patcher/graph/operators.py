@@ -46,6 +46,13 @@ def is_sized_by_values(op: OpOverload, args: tuple[Any, ...], varies: Callable[.
     return op in _SIZED_BY_VALUES or torch.Tag.dynamic_output_shape in op.tags
 
 
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of the call, defaults too."""
+    arguments = schema(op).arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False))
+    return {argument.name: argument.default_value for argument in arguments} | given | kwargs
+
+
 def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if not (places := _written_arguments(op)):
         return []

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
 
 from patcher.graph.types import SYMBOLIC, TensorType
@@ -48,6 +47,11 @@ class Sizes:
     @cached_property
     def _torch(self) -> SymbolicSizes:
         return SymbolicSizes(self.note_condition)
+
+    @property
+    def free_symbols(self) -> list[sympy.Symbol]:
+        """Those that have not turned out to follow from others."""
+        return [s for s in dict.fromkeys(self.symbols.values()) if self.current(s) == s]
 
     def new_size(self, input_index: int, axis: int, example: int) -> Any:
         size = self._torch.new_size(example)
@@ -137,4 +141,4 @@ def substitute(expression: sympy.Basic, binding: Binding) -> Any:
 
 def as_function(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     """For an expression that is evaluated at thousands of sizes."""
-    return sympy.lambdify(symbols, expression, [{"math": math, "torch": torch}], PythonPrinter())
+    return sympy.lambdify(symbols, expression, [{"math": math}], PythonPrinter())

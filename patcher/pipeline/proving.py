@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from patcher.diagnose.layer_table import layer_origins, layer_records
 from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
+from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, Origin
@@ -21,7 +21,9 @@ from patcher.verify.repeats import repeat_findings, thread_counts
 from patcher.verify.runs import Requirement, Runs
 from patcher.verify.size_conditions import ValidSizes
 from patcher.verify.test_set import TestSet
+from patcher.verify.trials import Trial
 
+_SMALL_SIZES = 4
 _NEAR_TIES = Finding(
     "ties",
     "a rounding, a comparison or a choice between near-equal values went the other way in ncnn",
@@ -80,21 +82,34 @@ def proved_sizes(built: Built, runs: Runs, spec: ExportSpec) -> ValidSizes:
     valid, prepared = built.valid, built.prepared
     if not valid.ranges:
         return valid
-    tests, tolerance = prepared.tests, spec.tolerance_for(spec.fp16)
-    bindings = [prepared.captured.sizes.bind(shapes_of(inputs)) for inputs in tests.inputs]
-    proved = {symbol: min(binding[symbol] for binding in bindings) for symbol in valid.ranges}
-    for lowest in _lower_edges(valid, proved):
+    bindings = [prepared.captured.sizes.bind(shapes_of(x)) for x in prepared.tests.inputs]
+    proved: Binding = {s: min(binding[s] for binding in bindings) for s in valid.ranges}
+    rungs = []
+    for number, sizes in enumerate(valid.lowest(proved, _SMALL_SIZES)):
+        alone = [{**proved, s: sizes[s]} for s in sizes if number == 0 and len(sizes) > 1]
+        others = [prepared.fresh.at_sizes(each) for each in alone if valid.allows(each)]
+        if trial := prepared.fresh.at_sizes(sizes):
+            rungs.append((sizes, [trial, *filter(None, others)]))
+
+    def passes(trials: list[Trial]) -> bool:
         with suppress(ExportError):
-            trial = prepared.fresh.at_sizes(lowest)
-            if trial and not tests.only([trial]).run(runs.runner(), tolerance).failures:
-                return valid.starting_at(lowest)
+            verdict = prepared.tests.only(trials).run(runs.runner(), spec.tolerance_for(spec.fp16))
+            return not verdict.failures and all(
+                _has_its_shapes(prepared.captured, t) for t in trials
+            )
+        return False
+
+    for start, (sizes, _) in enumerate(rungs):
+        if passes([trial for _, trials in rungs[start:] for trial in trials]):
+            return valid.starting_at(sizes)
     return valid.starting_at(proved)
 
 
-def _lower_edges(valid: ValidSizes, proved: Binding) -> list[dict[Any, int]]:
-    lowest = valid.smallest(proved)
-    above = valid.starting_at({symbol: size + 1 for symbol, size in lowest.items()})
-    return [edge for edge in (lowest, above.smallest(proved)) if edge != proved]
+def _has_its_shapes(program: Program, trial: Trial) -> bool:
+    """A comparison overlooks axes of size 1, and the loader would not give the model's."""
+    binding = program.sizes.bind(shapes_of(trial.inputs))
+    pairs = zip(program.outputs, trial.expected, strict=False)
+    return all(program.sizes.resolve(type_of(node).shape, binding) == x.shape for node, x in pairs)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from patcher.diagnose.locating import Route
 from patcher.graph.ir import Program, constant_of, type_of
+from patcher.lowering.blobs import MOST_BLOB_AXES
 from patcher.net.net import Net
 from patcher.pipeline.preparing import Lowered, Prepared, with_test_set
 from patcher.report.summary import Report
@@ -15,12 +16,12 @@ from patcher.runtime.manifest import Manifest
 from patcher.sources.spec import ExportSpec
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.emit import blob_inputs, trace_program
-from patcher.toolchain.files import require_space
+from patcher.toolchain.files import require_space, save_trace
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.shown_sizes import shown_blobs
 from patcher.verify.describe import describe
 from patcher.verify.runs import Runs
-from patcher.verify.size_conditions import ValidSizes, valid_sizes
+from patcher.verify.size_conditions import ValidSizes, hold_unvaried, valid_sizes
 
 _COPIES_OF_WEIGHTS = 3  # in the scratch folder: the trace, pnnx's .bin, and ours
 
@@ -45,6 +46,9 @@ class Built:
 
     def manifest(self, valid: ValidSizes | None = None) -> Manifest:
         ready, axes = self.prepared, pnnx_runner.batch_axes(self.folder)
+        for place, node in enumerate(ready.program.inputs):
+            if not node.users and len(type_of(node).shape) == MOST_BLOB_AXES:
+                axes[f"in{place}"] = 0  # pnnx has nothing to tell it by, and the blob needs one
         dtypes = [type_of(node).dtype for node in ready.program.inputs]
         names = ready.subject.names, ready.tests.names
         return describe(ready.captured, *names, dtypes, axes, valid or self.valid)
@@ -64,12 +68,13 @@ def through_pnnx(
     subject, program = lowered.subject, lowered.program
     traced = trace_program(program, subject.examples[0])
     shown = shown_blobs(program, subject.examples[: 2 if subject.dynamic_axes else 1])
+    hold_unvaried(program, shown, subject.examples)
     folder.mkdir()
-    require_space(folder, _COPIES_OF_WEIGHTS * _bytes_of_constants(program))
-    traced.save(str(folder / pnnx_runner.TRACE))
+    require_space(folder, _COPIES_OF_WEIGHTS * (size := _bytes_of_constants(program)))
+    save_trace(traced, folder / pnnx_runner.TRACE, size)
     with pnnx_runner.running_pnnx(folder, shown, side_files, spec.timeout) as wait:
         prepared = with_test_set(lowered, spec, report)
-        valid = valid_sizes(prepared.captured, program, prepared.tests.inputs, shown[1:])
+        valid = valid_sizes(prepared.captured, program, prepared.tests.inputs)
         spec.on_step("Running pnnx")
         return Built(prepared, traced, wait(), valid, folder, spec.timeout)
 

@@ -9,16 +9,19 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
 from patcher.errors import ExportError, UsageError
 
 _NEARLY_FULL = 1 << 20
+_LARGEST_BUFFERED = 1 << 25
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _PLAIN_WORDS = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is used up",
+    errno.EFBIG: "a file would pass the limit on its size",
     errno.EROFS: "the folder is read-only",
     errno.EACCES: "the folder is read-only for this user",
     errno.EPERM: "the folder is read-only for this user",
@@ -97,6 +100,18 @@ def _remove_if_empty(folder: Path) -> None:
 def require_space(folder: Path, bytes_needed: int) -> None:
     if shutil.disk_usage(folder).free < bytes_needed + _NEARLY_FULL:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def save_trace(traced: Any, path: Path, size: int) -> None:
+    """A failed write aborts the process inside PyTorch, so Python writes, or tries the space."""
+    with path.open("wb") as file:
+        if size < _LARGEST_BUFFERED:
+            file.write(traced.save_to_buffer())
+            return
+        file.truncate(size + _LARGEST_BUFFERED)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size + _LARGEST_BUFFERED)
+    traced.save(str(path))
 
 
 @contextmanager

@@ -1,19 +1,23 @@
 """Runs pnnx and ncnn as child processes: both crash, hang or eat memory on ordinary models."""
 
 import ctypes
+import errno
+import faulthandler
 import os
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from patcher.errors import ExportError, UsageError
 from patcher.report.findings import Finding
+from patcher.sources.memory import LESS_MEMORY, NO_MEMORY
 
 _PR_SET_PDEATHSIG = 1
 _SHARE_OF_MEMORY = 0.9
@@ -82,6 +86,25 @@ def run_module(
         wait()
 
 
+def survives(work: Callable[[], object], timeout: float = 600) -> bool:
+    """Whether a copy of this process lives through `work`. Only Linux can fork safely to see."""
+    if sys.platform != "linux":
+        return True
+    with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
+        child = os.fork()
+    if child == 0:
+        try:
+            faulthandler.disable()
+            if limit := _limits():
+                limit()
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(int(timeout))
+            work()
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeout: float) -> str:
     deadline = time.monotonic() + timeout
     while child.poll() is None and time.monotonic() < deadline:
@@ -90,9 +113,16 @@ def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeo
     if status is None:
         message = f"{name} did not finish in {timeout:g} seconds"
         raise ExportError([Finding(f"{name}-timeout", message, next="raise `timeout`", log=log)])
+    if status and -status == getattr(signal, "SIGXFSZ", None):
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
     if status:
         ending = f"was ended by {_signal_name(-status)}" if status < 0 else f"exited with {status}"
-        raise ExportError([Finding(f"{name}-crashed", f"{name} {ending}", log=log)])
+        finding = Finding(f"{name}-crashed", f"{name} {ending}", log=log)
+        if NO_MEMORY.search(log) or -status == getattr(signal, "SIGKILL", None):
+            finding = replace(finding, why="it seems to have run out of memory", next=LESS_MEMORY)
+        elif status > 0:
+            finding = replace(finding, why="".join(log.strip().splitlines()[-1:]))
+        raise ExportError([finding])
     return log
 
 

@@ -51,6 +51,7 @@ def shown_blobs(program: Program, examples: Sequence[Sequence[Tensor]]) -> list[
 def _nearby(first: Binding, second: Binding) -> Iterator[Binding]:
     """Smaller sizes come first, because pnnx runs the model on them."""
     larger = {symbol: max(size, first[symbol]) for symbol, size in second.items()}
-    for step in (*range(-1, -_FARTHEST_STEP, -1), *range(1, _FARTHEST_STEP)):
-        if all(1 < size + step <= _MOST_GROWTH * size for size in larger.values()):
-            yield {symbol: size + step for symbol, size in larger.items()}
+    for moved in (larger, *([symbol] for symbol in larger if len(larger) > 1)):
+        for step in (*range(-1, -_FARTHEST_STEP, -1), *range(1, _FARTHEST_STEP)):
+            if all(1 < larger[s] + step <= _MOST_GROWTH * larger[s] for s in moved):
+                yield larger | {symbol: larger[symbol] + step for symbol in moved}

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.ir import Program, family_of, type_of
+from patcher.graph.ir import Program, ancestors, family_of, type_of
 from patcher.graph.views import KEEP_ORDER
 
 aten = torch.ops.aten
 
 _TOO_FEW_TO_TELL = 4  # values, below which a pattern such as sortedness may be chance
+_LEVELS, _WIDE_ENOUGH_FOR_STEPS, _MOST_STEPS = 255, 8, 4096
+_MOST_COLUMNS = 8
+_TRUSTED = ("aten", "prims", "pnnx_patcher")
 _PASS_IDS_ON = KEEP_ORDER | {aten.to, aten.slice, aten.select, aten.expand, aten.transpose}
 
 
@@ -40,6 +43,29 @@ def vocabulary_sizes(program: Program) -> list[int | None]:
     return [min(rows(node), default=None) for node in program.inputs]
 
 
+def inputs_of_compiled_operators(program: Program) -> set[int]:
+    """The places of inputs that reach an operator from outside PyTorch, which may trust them."""
+    nodes = program.live_nodes()
+    foreign = [node for node in nodes if getattr(node.target, "namespace", "aten") not in _TRUSTED]
+    reaching = set(ancestors(program.graph, foreign))
+    return {place for place, node in enumerate(program.inputs) if node in reaching}
+
+
+def is_table(example: Tensor) -> bool:
+    """Such as boxes, whose columns mean different things."""
+    return example.ndim == 2 and example.shape[1] <= _MOST_COLUMNS
+
+
+def draw_by_column(example: Tensor, shape: Sequence[int], rng: np.random.Generator) -> Tensor:
+    """Each column keeps to its own values, so one that numbers the images still does."""
+    columns = []
+    for column in example.numpy().T:
+        is_index = (column % 1 == 0).all() and np.ptp(column) <= column.size
+        drawing = _integers if is_index or column.dtype.kind != "f" else _floats
+        columns.append(drawing(column, (shape[0],), Spread.WITHIN, rng))
+    return torch.from_numpy(np.stack(columns, 1)).to(example.dtype)
+
+
 def draw(
     example: Tensor,
     shape: Sequence[int],
@@ -64,6 +90,24 @@ def draw(
     if values.shape[-1] > _TOO_FEW_TO_TELL and _is_rising(values) and not _is_mask(values):
         drawn = np.sort(drawn)
     return torch.from_numpy(drawn.astype(values.dtype)).reshape(tuple(shape))
+
+
+def with_steps(x: Tensor, rng: np.random.Generator) -> Tensor:
+    """Some floats moved to whole numbers, or to the levels of an image that was divided by 255.
+
+    Random floats never land where a rounding or a comparison changes. No two are made equal.
+    """
+    if not x.is_floating_point() or x.numel() <= _TOO_FEW_TO_TELL or not x.isfinite().all():
+        return x
+    values = x.numpy().flatten()
+    levels = _LEVELS if values.min() >= 0 and values.max() <= 1 else 1
+    if levels == 1 and np.ptp(values) < _WIDE_ENOUGH_FOR_STEPS:
+        return x
+    places = rng.permutation(values.size)[: min(values.size // 2, _MOST_STEPS)]
+    steps, first = np.unique(np.floor(values[places] * levels), return_index=True)
+    is_inside = steps > max(values.min() * levels, 0)  # functions have poles at 0 and below
+    values[places[first[is_inside]]] = steps[is_inside] / values.dtype.type(levels)
+    return torch.from_numpy(values).reshape(x.shape)
 
 
 def _is_whole(values: np.ndarray) -> bool:
@@ -101,7 +145,7 @@ def _integers(
     values: np.ndarray, size: tuple[int, ...], spread: Spread, rng: np.random.Generator
 ) -> np.ndarray:
     low, high = int(values.min()), int(values.max())
-    if spread is Spread.WIDE and values.size <= _TOO_FEW_TO_TELL:
+    if spread is Spread.WIDE and (values.size <= _TOO_FEW_TO_TELL or low == high):
         low, high = min(low, 1), max(high, -1)
     are_distinct = np.unique(values).size == values.size and high - low + 1 >= np.prod(size)
     return low + rng.choice(min(high - low + 1, 1 << 62), size, replace=not are_distinct)

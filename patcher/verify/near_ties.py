@@ -17,7 +17,7 @@ from torch.fx import Node
 from patcher.graph.evaluate import Compute, computer, run_nodes, values_of
 from patcher.graph.exactness import COMPARISONS, exact_nodes, families, is_float, is_rounding
 from patcher.graph.ir import Program, family_of, leaves
-from patcher.torch_private import schema
+from patcher.graph.operators import named_arguments
 from patcher.verify.compare import Results, gaps_of
 from patcher.verify.distance import ordinary_scale
 
@@ -109,7 +109,7 @@ class NearTies:
                 return self._given[node]
             result = changed.get(node, self._plain)(node, args, kwargs)
             if node is self._ordering and args[0].ndim:
-                dim = _options(node, args, kwargs)["dim"]
+                dim = named_arguments(node.target, args, kwargs)["dim"]
                 keys = args[0].gather(dim, _places(result)).movedim(dim, -1).float().numpy()
                 self._reach = self._reach or self._slack(args[0])
             return result
@@ -136,7 +136,10 @@ class NearTies:
 
     def _runners_up(self, page: int, node: Node, args: Any, kwargs: Any) -> Any:
         """The choice with each place taken by one from further down, if that is close enough."""
-        result, options = self._plain(node, args, kwargs), _options(node, args, kwargs)
+        result, options = (
+            self._plain(node, args, kwargs),
+            named_arguments(node.target, args, kwargs),
+        )
         x, dim = (args[0].flatten(), 0) if options["dim"] is None else (args[0], options["dim"])
         is_least = family_of(node) in (aten.argmin, aten.min) or not options.get("largest", True)
         rows = torch.atleast_1d(-x if is_least else x).movedim(dim, -1)
@@ -200,12 +203,6 @@ class NearTies:
 
 def _is_choice(node: Node) -> bool:
     return node.target in _EXTREMES or family_of(node) in _ORDERINGS
-
-
-def _options(node: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    arguments = schema(node.target).arguments
-    given = dict(zip((argument.name for argument in arguments), args, strict=False))
-    return {argument.name: argument.default_value for argument in arguments} | given | kwargs
 
 
 def _places(result: Any) -> Tensor:

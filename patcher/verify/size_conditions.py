@@ -1,31 +1,30 @@
 """Judges what the graph assumed about dynamic sizes, and works out the sizes it is valid for."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
 import sympy
 import torch
-from torch.fx import Node
 
-from patcher.graph.evaluate import evaluate
-from patcher.graph.ir import Program, ancestors, leaves, type_of
-from patcher.graph.sizes import Binding, SizeAssumption, Sizes, is_fixed, substitute
+from patcher.graph.evaluate import values_of
+from patcher.graph.ir import Program, type_of
+from patcher.graph.sizes import Binding, SizeAssumption, Sizes, as_function, substitute
 from patcher.report.findings import Finding
 from patcher.sources.spec import FP32_TOLERANCE
 from patcher.sources.subject import Subject, shapes_of
 from patcher.toolchain.shown_sizes import dynamic_sizes
 from patcher.verify.in_torch import reproduces
-from patcher.verify.trials import Trial, shapes_at
+from patcher.verify.plain_conditions import plain_conditions
+from patcher.verify.positions import lookups_by_position
+from patcher.verify.trials import Trial
 
 aten = torch.ops.aten
 
 Inputs = Sequence[Sequence[torch.Tensor]]
 
 _LARGEST_SIZE = 1 << 24  # beyond which positions are no longer exact in float32
-_LARGEST_PROBE = 1 << 22  # elements in any tensor that is computed to find a bound
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,17 @@ class ValidSizes:
     ranges: dict[sympy.Symbol, tuple[int, int | None]]
     conditions: list[sympy.Basic]  # those that the bounds do not cover
 
-    def smallest(self, limit: Binding) -> dict[sympy.Symbol, int]:
-        """The lowest sizes that meet every condition, or else `limit`, which is known to."""
-        for step in range(max(limit.values())):
-            binding = {s: min(least + step, limit[s]) for s, (least, _) in self.ranges.items()}
-            if all(substitute(condition, binding) for condition in self.conditions):
-                return binding
-        return {symbol: limit[symbol] for symbol in self.ranges}
+    def lowest(self, limit: Binding, count: int) -> list[Binding]:
+        """The first few sizes that meet every condition, rising towards `limit`, which does."""
+        answers = as_function(sympy.Tuple(*self.conditions), list(self.ranges))
+        rising = (
+            {s: min(least + step, limit[s]) for s, (least, _) in self.ranges.items()}
+            for step in range(max(limit[s] - least for s, (least, _) in self.ranges.items()))
+        )
+        return list(islice((sizes for sizes in rising if all(answers(*sizes.values()))), count))
+
+    def allows(self, binding: Binding) -> bool:
+        return all(substitute(condition, binding) for condition in self.conditions)
 
     def starting_at(self, lowest: Binding) -> "ValidSizes":
         ranges = {symbol: (lowest[symbol], most) for symbol, (_, most) in self.ranges.items()}
@@ -57,7 +60,9 @@ def size_findings(subject: Subject, program: Program, examples: Sequence[Trial])
             if isinstance(c.expression, sympy.Eq) and sizes.current(c.expression) == sympy.true
         ]
         if broken and (
-            fatal or not reproduces(program, trial.inputs, trial.expected, FP32_TOLERANCE)
+            fatal
+            or not reproduces(program, trial.inputs, trial.expected, FP32_TOLERANCE)
+            or not _shapes_hold(program, trial.inputs)
         ):
             return [_fixed_size(subject, sizes, condition) for condition in fatal or broken]
         sizes.conditions = [c for c in sizes.conditions if c not in broken]
@@ -81,32 +86,53 @@ def _fixed_size(subject: Subject, sizes: Sizes, condition: SizeAssumption) -> Fi
     )
 
 
-def valid_sizes(
-    captured: Program, lowered: Program, verified: Inputs, shown_to_pnnx: Inputs = ()
-) -> ValidSizes:
+def _shapes_hold(program: Program, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether every tensor has the shape that the graph says. A result may be right by luck."""
+    binding = program.sizes.bind(shapes_of(inputs))
+    values = values_of(program, program.cast_inputs(inputs), set(program.live_nodes()))
+    return all(
+        program.sizes.resolve(type_of(node).shape, binding) == value.shape
+        for node, value in values
+        if isinstance(value, torch.Tensor) and node.op == "call_function"
+    )
+
+
+def valid_sizes(captured: Program, lowered: Program, verified: Inputs) -> ValidSizes:
     """Each bound is found with the other sizes as they are in a verified trial."""
     sizes = captured.sizes
+    if not sizes.free_symbols:
+        return ValidSizes({}, [])
     bindings = [sizes.bind(shapes_of(inputs)) for inputs in verified]
-    free = [s for s in dict.fromkeys(sizes.symbols.values()) if sizes.current(s) == s]
     assumed = [sizes.current(condition.expression) for condition in sizes.conditions]
     assumed += [sympy.Ge(size, 1) for size in dynamic_sizes(lowered, lowered.live_nodes())]
-    assumed += _never_varied(lowered, bindings + [sizes.bind(shapes_of(x)) for x in shown_to_pnnx])
+    joint = {lookup: lookup.as_condition(bindings) for lookup in lookups_by_position(captured)}
+    assumed += [condition for condition in joint.values() if condition is not None]
     assumed = [c for c in dict.fromkeys(assumed) if c.free_symbols]
     bounds = [c for c in assumed if len(c.free_symbols) == 1 and _is_monotonic(c)]
-    lookups = list(_lookups_by_position(captured))
+    lookups = [lookup for lookup, condition in joint.items() if condition is None]
 
     def bounds_of(symbol: sympy.Symbol) -> tuple[int, int | None]:
         def holds(size: int) -> bool:
             return all(substitute(c, {symbol: size}) for c in bounds if c.has(symbol))
 
         def in_tables(size: int) -> bool:
-            return all(_fits(captured, *lookup, bindings[0] | {symbol: size}) for lookup in lookups)
+            return all(lookup.fits(bindings[0] | {symbol: size}) for lookup in lookups)
 
         seen = [binding[symbol] for binding in bindings]
         least = 1 + bisect_left(range(1, min(seen)), True, key=holds)
         return least, _last_true(max(seen), lambda size: holds(size) and in_tables(size))
 
-    return ValidSizes({s: bounds_of(s) for s in free}, [c for c in assumed if c not in bounds])
+    ranges = {symbol: bounds_of(symbol) for symbol in sizes.free_symbols}
+    others = [c for c in assumed if c not in bounds and not _is_evident(c, ranges)]
+    return ValidSizes(ranges, plain_conditions(others, ranges))
+
+
+def _is_evident(condition: sympy.Basic, ranges: dict[sympy.Symbol, tuple[int, int | None]]) -> bool:
+    """Whether the lower bounds alone prove it, as they do `height * width >= 1`."""
+    above = {
+        s: least + sympy.Dummy(integer=True, nonnegative=True) for s, (least, _) in ranges.items()
+    }
+    return len(condition.free_symbols) > 1 and condition.xreplace(above) == sympy.true
 
 
 def _last_true(start: int, holds: Callable[[int], bool]) -> int | None:
@@ -126,43 +152,11 @@ def _is_monotonic(condition: sympy.Basic) -> bool:
     )
 
 
-def _never_varied(program: Program, bindings: Sequence[Binding]) -> Iterator[sympy.Basic]:
-    """pnnx writes a number into a reshape for a size that it saw no other value of."""
+def hold_unvaried(program: Program, shown: Inputs, examples: Inputs) -> None:
+    """pnnx writes a number into a reshape for a size that it was shown no other value of."""
+    bindings = [program.sizes.bind(shapes_of(inputs)) for inputs in (*shown, *examples)]
     reshapes = [node for node in program.live_nodes() if node.target is aten.reshape.default]
     for size in dynamic_sizes(program, reshapes):
         value, *others = {substitute(size, binding) for binding in bindings}
         if not others:
-            yield sympy.Eq(size, value)
-
-
-def _lookups_by_position(program: Program) -> Iterator[tuple[Node, int]]:
-    """Indices made from sizes alone, with the fixed length that each one indexes.
-
-    PyTorch refuses a position past the end of a table, and ncnn would read zeros.
-    """
-    for node in program.live_nodes():
-        arguments: Any = node.args
-        if node.target is aten.embedding.default:
-            pairs = [(arguments[1], 0)]
-        elif node.target in (aten.index_select.default, aten.gather.default):
-            pairs = [(arguments[2], arguments[1])]
-        elif node.target is aten.index.Tensor:
-            pairs = [(index, dim) for dim, index in enumerate(arguments[1]) if index is not None]
-        else:
-            continue
-        for index, dim in pairs:
-            length = type_of(arguments[0]).shape[dim]
-            sources = ancestors(program.graph, [index])
-            if is_fixed(length) and not any(source.op == "placeholder" for source in sources):
-                yield index, length
-
-
-def _fits(program: Program, index: Node, length: int, binding: Binding) -> bool:
-    types = leaves([type_of(node) for node in ancestors(program.graph, [index])])
-    if max(math.prod(program.sizes.resolve(t.shape, binding)) for t in types) > _LARGEST_PROBE:
-        return True
-    inputs = [torch.empty(shape, device="meta") for shape in shapes_at(program, binding)]
-    try:
-        return bool(evaluate(program, inputs, [index])[0].max() < length)
-    except (IndexError, RuntimeError):
-        return False
+            program.sizes.note_condition(sympy.Eq(size, value))

@@ -1,10 +1,11 @@
 """Inputs, each with what the unpatched model makes of them."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from patcher.capture.origins import Locator
@@ -15,13 +16,25 @@ from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
 from patcher.report.findings import Finding
 from patcher.shapes.diagnosis import diagnose
+from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.structure import tensors_in
 from patcher.sources.subject import HALF_PRECISION, Subject, shapes_of
-from patcher.verify.fresh import Spread, draw, vocabulary_sizes
+from patcher.toolchain.process import survives
+from patcher.verify.fresh import (
+    Spread,
+    draw,
+    draw_by_column,
+    inputs_of_compiled_operators,
+    is_table,
+    vocabulary_sizes,
+    with_steps,
+)
 from patcher.verify.graph_judge import GraphJudge
+from patcher.verify.size_picker import SizePicker, equate
 
 FRESH_TRIALS = 3
 _DRAWS_PER_SPREAD = 3
+_MOST_OTHER_SIZES = 4
 
 Shapes = list[tuple[int, ...]]
 
@@ -51,6 +64,7 @@ def example_trials(subject: Subject) -> list[Trial]:
             with rolled_back(subject.root):
                 trials.append(Trial(label, inputs, as_arrays(run_reference(subject, inputs))))
         except Exception as error:
+            raise_if_out_of_memory(error)
             shapes = ", ".join(
                 f"{n} {list(x.shape)}" for n, x in zip(subject.names, inputs, strict=True)
             )
@@ -74,19 +88,26 @@ class FreshTrials:
         self._subject, self._sizes, self._example = subject, program.sizes, example
         self._program, self._judge = program, GraphJudge(program)
         self._vocabularies = vocabulary_sizes(program)
+        self._unchecked = inputs_of_compiled_operators(program)
         self._rng = np.random.default_rng(0)
 
     def draw_inputs(self, shapes: Shapes, spread: Spread = Spread.WIDE) -> list[Tensor]:
         rows = zip(self._example.inputs, shapes, self._vocabularies, strict=True)
-        return [draw(x, shape, vocabulary, spread, self._rng) for x, shape, vocabulary in rows]
+        return [
+            draw_by_column(x, shape, self._rng)
+            if place in self._unchecked and is_table(x) and x.shape[-1] == shape[-1]
+            else draw(x, shape, vocabulary, spread, self._rng)
+            for place, (x, shape, vocabulary) in enumerate(rows)
+        ]
 
     def run(self) -> list[Trial]:
-        own_shapes = shapes_of(self._example.inputs)
+        own_shapes, is_dynamic = shapes_of(self._example.inputs), bool(self._sizes.free_symbols)
         with rolled_back(self._subject.root):
-            found = [self._trial("fresh inputs", own_shapes) for _ in range(FRESH_TRIALS)]
-            for candidates in self._other_shapes():
-                attempts = (self._trial(f"fresh inputs of shapes {s}", s) for s in candidates)
-                found.append(next(filter(None, attempts), None))
+            found = [
+                self._trial("fresh inputs", own_shapes, on_steps=number == 1)
+                for number in range(FRESH_TRIALS - is_dynamic)
+            ]
+            found += self._at_other_sizes() if is_dynamic else []
         if not any(found):
             finding = Finding(
                 "unverifiable",
@@ -98,46 +119,52 @@ class FreshTrials:
 
     def at_sizes(self, binding: Binding) -> Trial | None:
         """None if the model does not take these dynamic sizes."""
-        shapes = shapes_at(self._program, binding)
         with rolled_back(self._subject.root):
-            return self._trial(f"fresh inputs of shapes {shapes}", shapes)
+            return self._sized_trial(binding)
 
-    def _trial(self, label: str, shapes: Shapes) -> Trial | None:
-        for spread in Spread:
-            for _ in range(_DRAWS_PER_SPREAD):
-                inputs = self.draw_inputs(shapes, spread)
-                try:
-                    expected = as_arrays(run_reference(self._subject, inputs))
-                except Exception:  # outside the model's domain
-                    continue
-                if not any(map(_has_new_nan, expected, self._example.expected)):
-                    return Trial(label, inputs, expected, self._judge)
+    def _sized_trial(self, binding: Binding) -> Trial | None:
+        shapes = shapes_at(self._program, binding)
+        return self._trial(f"fresh inputs of shapes {shapes}", shapes)
+
+    def _trial(self, label: str, shapes: Shapes, on_steps: bool = False) -> Trial | None:
+        for spread, attempt in product(Spread, range(_DRAWS_PER_SPREAD)):
+            inputs = self.draw_inputs(shapes, spread)
+            if on_steps and attempt == 0 and not self._unchecked:
+                inputs = [with_steps(x, self._rng) for x in inputs]
+            if inputs and all(map(torch.equal, inputs, self._example.inputs)):
+                continue
+            if self._unchecked and not survives(partial(self._run_alone, inputs)):
+                continue
+            try:
+                expected = as_arrays(run_reference(self._subject, inputs))
+            except Exception as error:  # outside the model's domain
+                if shapes == shapes_of(self._example.inputs):
+                    raise_if_out_of_memory(error)
+                continue
+            if not any(map(_has_new_nan, expected, self._example.expected)):
+                return Trial(label, inputs, expected, self._judge)
         return None
 
-    def _other_shapes(self) -> list[Iterator[Shapes]]:
-        """Candidates between the two examples and beyond them.
+    def _run_alone(self, inputs: list[Tensor]) -> None:
+        torch.set_num_threads(1)  # a forked process has lost the others
+        run_reference(self._subject, inputs)
 
-        They lie on the line through the examples, which keeps tied sizes tied.
-        """
-        if not self._subject.dynamic_axes:
-            return []
-        first, second = map(shapes_of, self._subject.examples[:2])
-        steps = math.gcd(*(second[i][d] - first[i][d] for i, d in self._subject.dynamic_axes))
-        between = sorted(range(1, steps), key=lambda step: abs(step - steps // 2 - 0.75))
-        beyond = [steps + 1, steps + 2, steps + 4, 2 * steps, -1, -steps]
-        return [self._on_line(first, second, steps, places) for places in (between, beyond)]
-
-    def _on_line(
-        self, first: Shapes, second: Shapes, steps: int, places: list[int]
-    ) -> Iterator[Shapes]:
-        for place in places:
-            shapes = [
-                tuple(a + (b - a) * place // steps for a, b in zip(start, end, strict=True))
-                for start, end in zip(first, second, strict=True)
-            ]
-            binding = self._sizes.bind(shapes)
-            if min(binding.values()) > 1 and not self._sizes.violated(binding):
-                yield shapes
+    def _at_other_sizes(self) -> list[Trial]:
+        """Sizes that are equal in the examples become one, unless a trial had them apart."""
+        examples = [self._sizes.bind(shapes_of(inputs)) for inputs in self._subject.examples]
+        picker = SizePicker(self._program, examples)
+        if bound := picker.equal_pairs(tried=False):
+            equate(self._program, bound)
+            picker = SizePicker(self._program, examples)
+        trials: list[Trial] = []
+        for _ in range(2 * _MOST_OTHER_SIZES):
+            if len(trials) == _MOST_OTHER_SIZES or not (binding := picker.pick()):
+                break
+            trial = self._sized_trial(binding)
+            picker.note(binding, is_accepted=trial is not None)
+            trials += [trial] if trial else []
+        equate(self._program, picker.equal_pairs(tried=True))
+        return trials
 
 
 def shapes_at(program: Program, binding: Binding) -> Shapes:

@@ -1,0 +1,59 @@
+"""Rewrites conditions on sizes as a person would: one `size % 32 == 0` for a network's dozens."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+
+from patcher.graph.sizes import as_function
+from patcher.torch_private import size_functions
+
+_LONGEST_PERIOD = 512
+_SAMPLED = 8 * _LONGEST_PERIOD
+_FAR = 1 << 20
+
+
+def plain_conditions(
+    conditions: Sequence[sympy.Basic], ranges: dict[sympy.Symbol, tuple[int, int | None]]
+) -> list[sympy.Basic]:
+    """A size's lower bound in `ranges` rises to the first value that meets its own conditions."""
+    plain = [c for c in conditions if len(c.free_symbols) > 1]
+    for symbol, (least, most) in ranges.items():
+        if not (own := [c for c in conditions if c.free_symbols == {symbol}]):
+            continue
+        holds = _test_of(own, symbol)
+        least = next(filter(holds, range(least, least + _SAMPLED)), least)
+        ranges[symbol] = least, most
+        tried = [*range(least, least + _SAMPLED), *range(_FAR, _FAR + _LONGEST_PERIOD)]
+        valid = {n: holds(n) for n in tried if n <= (most or n)}
+        periodic = _as_remainder(symbol, valid)
+        plain += own if periodic is None else periodic
+    return plain
+
+
+def _test_of(conditions: Sequence[sympy.Basic], symbol: sympy.Symbol) -> Callable[[int], bool]:
+    answers = as_function(sympy.Tuple(*conditions), [symbol])
+
+    def holds(size: int) -> bool:
+        try:
+            return all(answers(size))
+        except (ArithmeticError, ValueError):
+            return False
+
+    return holds
+
+
+def _as_remainder(symbol: sympy.Symbol, valid: dict[int, bool]) -> list[sympy.Basic] | None:
+    """If the valid sizes are one run of remainders."""
+    if all(valid.values()):
+        return []
+    starts = [n for n, holds in valid.items() if holds and valid.get(n - 1) is False]
+    if len(starts) < 2 or (period := starts[1] - starts[0]) > _LONGEST_PERIOD:
+        return None
+    start, width = starts[0], sum(valid[n] for n in range(*starts[:2]))
+    if any(holds != ((n - start) % period < width) for n, holds in valid.items()):
+        return None
+    remainder: Any = size_functions.PythonMod
+    if width == 1:
+        return [sympy.Eq(remainder(symbol, period), start % period)]
+    return [sympy.Lt(remainder(symbol + -start % period, period), width)]
