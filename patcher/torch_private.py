@@ -13,7 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -138,6 +138,14 @@ def fake_with_layout(
         return FakeTensor(like.fake_mode, meta, _CPU)
 
 
+def fake_view(x: Any, shape: Any, strides: Any) -> torch.Tensor:
+    """`as_strided` without its checks, each of which is a question for sympy."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with in_kernel_invocation_manager(x.fake_mode):
+            meta = torch.as_strided(x, shape, strides)
+        return FakeTensor(x.fake_mode, meta, _CPU)
+
+
 def decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:
     """PyTorch's own ways to write `op` with other operators, best first."""
     if _COMPOSITE in op.py_kernels:
@@ -167,9 +175,6 @@ class SymbolicSizes:
         self.fake_mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
 
     def fake(self, shape: Any, dtype: torch.dtype) -> torch.Tensor:
-        if any(isinstance(size, torch.SymInt) for size in shape):
-            with self.fake_mode:
-                return torch.empty(shape, dtype=dtype)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return FakeTensor(self.fake_mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
 
