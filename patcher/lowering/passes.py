@@ -9,6 +9,7 @@ from patcher.lowering.batch_marks import mark_batch_axes
 from patcher.lowering.blobs import separate_outputs, shape_outputs
 from patcher.lowering.dtypes import make_float
 from patcher.lowering.fusions import FUSE, NOT_FUSED
+from patcher.lowering.global_pooling import average_where_axis_matters
 from patcher.lowering.loops import recurrences
 from patcher.lowering.operators import Handlers, Lowerer, applied_rules, unconverted
 from patcher.lowering.ranks import LIMIT_RANKS
@@ -46,6 +47,7 @@ def lower(program: Program, disabled: Collection[str] = ()) -> Lowering:
 
     program = rewrite(program, FUSE)
     program = make_float(program, rewrite)
+    program = average_where_axis_matters(program)
     program = shape_outputs(program)
     program = rewrite(program, LIMIT_RANKS)
     program = rewrite(program, ADD_BATCH_AXIS)

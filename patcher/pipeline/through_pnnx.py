@@ -8,7 +8,6 @@ from typing import Any
 
 from patcher.diagnose.locating import Route
 from patcher.graph.ir import Program, constant_of, type_of
-from patcher.lowering.blobs import MOST_BLOB_AXES
 from patcher.net.net import Net
 from patcher.pipeline.preparing import Lowered, Prepared, with_test_set
 from patcher.report.summary import Report
@@ -46,9 +45,6 @@ class Built:
 
     def manifest(self, valid: ValidSizes | None = None) -> Manifest:
         ready, axes = self.prepared, pnnx_runner.batch_axes(self.folder)
-        for place, node in enumerate(ready.program.inputs):
-            if not node.users and len(type_of(node).shape) == MOST_BLOB_AXES:
-                axes[f"in{place}"] = 0  # pnnx has nothing to tell it by, and the blob needs one
         dtypes = [type_of(node).dtype for node in ready.program.inputs]
         names = ready.subject.names, ready.tests.names
         return describe(ready.captured, *names, dtypes, axes, valid or self.valid)

@@ -12,6 +12,7 @@ import pnnx
 from torch import Tensor
 
 from patcher.errors import ExportError
+from patcher.lowering.blobs import MOST_BLOB_AXES
 from patcher.net.layers import read_layers
 from patcher.net.net import Net
 from patcher.report.findings import Finding
@@ -49,10 +50,10 @@ def running_pnnx(
     nowhere = os.devnull if {"pnnxparam", "pnnxbin"}.intersection(side_files) else _NO_SUCH_PATH
     command += [f"{key}={nowhere}" for key in SIDE_FILES if key not in side_files]
     with started("pnnx", command, folder, timeout) as wait:
-        yield lambda: _read_net(folder, wait())
+        yield lambda: _read_net(folder, wait(), examples[0])
 
 
-def _read_net(folder: Path, log: str) -> Net:
+def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
     param, weights, script = (folder / SCRATCH_NAMES[key] for key in NCNN_FILES)
     if not all(path.exists() for path in (param, weights, script)):
         raise ExportError([Finding("pnnx-crashed", "pnnx wrote no ncnn files", log=log)])
@@ -60,11 +61,21 @@ def _read_net(folder: Path, log: str) -> Net:
         message = f"pnnx left layers that ncnn does not have: {', '.join(foreign)}"
         why = "pnnx-patcher expected pnnx to convert these; please report the model"
         raise ExportError([Finding("pnnx-incomplete", message, why=why, log=log)])
+    _batch_widest_inputs(script, inputs)
     try:
         return Net.read(param, weights)
     except ValueError as error:
         message = "the weights that pnnx wrote do not fit its layers"
         raise ExportError([Finding("pnnx-crashed", message, why=str(error), log=log)]) from error
+
+
+def _batch_widest_inputs(script: Path, inputs: Sequence[Tensor]) -> None:
+    """Five axes make a blob only with a batch axis, and pnnx gives an unused input none."""
+    text = script.read_text(encoding="utf-8")
+    for place in (place for place, x in enumerate(inputs) if x.ndim == MOST_BLOB_AXES):
+        feeding = f"(in{place}.numpy(), batch_index="
+        text = text.replace(f"{feeding}{NO_BATCH_AXIS}", f"{feeding}0")
+    script.write_text(text, encoding="utf-8")
 
 
 def foreign_layers(param: Path) -> list[str]:
