@@ -1,9 +1,13 @@
 """The attributes of a model's modules, and which of them a call changes."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,13 +16,14 @@ from torch import Tensor, nn
 from patcher.torch_private import pytree
 
 _CONTAINERS = (list, tuple, dict, deque)
+_DEEPEST_HELPER = 2
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @dataclass(frozen=True)
 class Attribute:
     path: str
-    owner: nn.Module
+    owner: Any = field(compare=False)  # a module, or a plain object that one holds
     name: str
 
 
@@ -45,10 +50,20 @@ Snapshot = dict[Attribute, Value]
 
 def snapshot(model: nn.Module) -> Snapshot:
     return {
-        Attribute(f"{path}.{name}".lstrip("."), module, name): Value.of(value)
-        for path, module in model.named_modules()
-        for name, value in _attributes_of(module)
+        Attribute(f"{path}.{name}".lstrip("."), owner, name): Value.of(value)
+        for path, owner in owners(model)
+        for name, value in _attributes_of(owner)
     }
+
+
+def owners(model: nn.Module) -> list[tuple[str, Any]]:
+    """The modules, and the plain objects that they hold, such as a cache, each with its path."""
+    found = {id(module): (path, module) for path, module in model.named_modules()}
+    level = [*found.values()]
+    for _ in range(_DEEPEST_HELPER):
+        helpers = (each for path, owner in level for each in _helpers_of(path, owner))
+        level = [each for each in helpers if found.setdefault(id(each[1]), each) is each]
+    return [*found.values()]
 
 
 def changed_leaves(
@@ -71,8 +86,27 @@ def changed_leaves(
     return changed
 
 
-def _attributes_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    tensors = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-    yield from tensors
-    if not isinstance(module, torch.jit.ScriptModule):
-        yield from (item for item in vars(module).items() if item[0] not in _MODULE_INTERNALS)
+def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(owner, nn.Module):
+        yield from chain(owner.named_parameters(recurse=False), owner.named_buffers(recurse=False))
+    yield from _plain_attributes(owner)
+
+
+def _plain_attributes(owner: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(owner, torch.jit.ScriptModule):
+        yield from (item for item in vars(owner).items() if item[0] not in _MODULE_INTERNALS)
+
+
+def _helpers_of(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
+    for name, value in _plain_attributes(owner):
+        items = enumerate(value) if type(value) in (list, tuple) else [("", value)]
+        yield from ((f"{path}.{name}.{i}".strip("."), x) for i, x in items if _is_helper(type(x)))
+
+
+@cache
+def _is_helper(kind: type) -> bool:
+    """Python's and PyTorch's own objects, such as a logger, are no part of the model."""
+    package = str(kind.__module__).partition(".")[0]
+    is_own = package != "torch" and package not in sys.stdlib_module_names - {"__main__"}
+    is_plain = kind.__dictoffset__ != 0 and not issubclass(kind, nn.Module | Tensor | type | Enum)
+    return kind is SimpleNamespace or (is_own and is_plain)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from patcher.capture.attributes import owners
 from patcher.capture.origins import type_name
 from patcher.graph.ir import leaves
 from patcher.graph.operators import written_tensors
@@ -77,12 +78,12 @@ def _remember(model: nn.Module, undo: ExitStack) -> None:
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     containers: list[Any] = []
-    for module in model.modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            attributes = vars(module)
+    for _, owner in owners(model):
+        if not isinstance(owner, torch.jit.ScriptModule):
+            attributes = vars(owner)
             containers += [attributes, *(x for x in attributes.values() if isinstance(x, _MUTABLE))]
-        elif hasattr(module, "training"):  # a frozen module has none
-            undo.callback(setattr, module, "training", module.training)
+        elif hasattr(owner, "training"):  # a frozen module has none
+            undo.callback(setattr, owner, "training", owner.training)
     undo.callback(_refill, containers, list(map(_contents, containers)))
     for tensor in chain(model.parameters(), model.buffers()):
         if not nn.parameter.is_lazy(tensor):

@@ -1,5 +1,6 @@
 """Inputs, each with what the unpatched model makes of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patcher.capture.leftovers import Leftovers
 from patcher.capture.origins import Locator
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
@@ -103,8 +105,9 @@ class FreshTrials:
     def run(self) -> list[Trial]:
         own_shapes, is_dynamic = shapes_of(self._example.inputs), bool(self._sizes.free_symbols)
         with rolled_back(self._subject.root):
+            run = Leftovers(self._subject).run
             found = [
-                self._trial("fresh inputs", own_shapes, on_steps=number == 1)
+                self._trial("fresh inputs", own_shapes, run, on_steps=number == 1)
                 for number in range(FRESH_TRIALS - is_dynamic)
             ]
             found += self._at_other_sizes() if is_dynamic else []
@@ -124,9 +127,17 @@ class FreshTrials:
 
     def _sized_trial(self, binding: Binding) -> Trial | None:
         shapes = shapes_at(self._program, binding)
-        return self._trial(f"fresh inputs of shapes {shapes}", shapes)
+        return self._trial(
+            f"fresh inputs of shapes {shapes}", shapes, partial(run_reference, self._subject)
+        )
 
-    def _trial(self, label: str, shapes: Shapes, on_steps: bool = False) -> Trial | None:
+    def _trial(
+        self,
+        label: str,
+        shapes: Shapes,
+        run: Callable[[list[Tensor]], object],
+        on_steps: bool = False,
+    ) -> Trial | None:
         for spread, attempt in product(Spread, range(_DRAWS_PER_SPREAD)):
             inputs = self.draw_inputs(shapes, spread)
             if on_steps and attempt == 0 and not self._unchecked:
@@ -136,7 +147,9 @@ class FreshTrials:
             if self._unchecked and not survives(partial(self._run_alone, inputs)):
                 continue
             try:
-                expected = as_arrays(run_reference(self._subject, inputs))
+                expected = as_arrays(run(inputs))
+            except ExportError:
+                raise
             except Exception as error:  # outside the model's domain
                 if shapes == shapes_of(self._example.inputs):
                     raise_if_out_of_memory(error)
