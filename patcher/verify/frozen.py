@@ -30,7 +30,10 @@ _TOLERANCE = 1e-5
 def judge_frozen(
     subject: Subject, captured: Captured, trials: Sequence[Trial], fresh: FreshTrials
 ) -> tuple[list[Finding], list[Assumption]]:
-    """A value that no probe changes is assumed to stay. One that changes to no effect need not."""
+    """A value that no probe changes is assumed to stay, as is one that only extremes make matter.
+
+    One that changes to no effect, as a shortcut does, need not stay.
+    """
     live = set(captured.program.live_nodes())
     # An operator whose sized-by-values result reaches an output is reported as unsupported.
     frozen = [item for item in captured.frozen if not (item.is_shape and item.node in live)]
@@ -44,6 +47,16 @@ def judge_frozen(
         steady = {place: item for place, item in steady.items() if place not in changed}
         if changed.keys() - harmful.keys() and _matters(subject, captured, inputs):
             harmful = changed | harmful
+    if unsteady := set(range(len(frozen))) - steady.keys() - harmful.keys():
+        usual = {place for trial in trials for place in _changed(captured, frozen, trial.inputs)}
+        for inputs in _extremes(trials[0].inputs):
+            changed = _changed(captured, frozen, inputs)
+            if changed.keys() & steady.keys():  # which a guard refuses anyway
+                continue
+            if (suspects := unsteady & changed.keys()) and _matters(subject, captured, inputs):
+                # A guard would refuse ordinary inputs if they take the other way too.
+                harmful |= {place: changed[place] for place in suspects & usual}
+                steady |= {place: frozen[place] for place in suspects - usual}
     findings = merge_repeats(
         _harmful(item, harmful[place]) if place in harmful else _harmless(item, len(probes))
         for place, item in enumerate(frozen)
@@ -94,6 +107,13 @@ def _probes(example: list[Tensor], fresh: FreshTrials) -> Iterator[list[Tensor]]
             variants = [torch.full_like(x, bound.item()) for bound in (x.min(), x.max())]
         for variant in variants:
             yield [*example[:index], variant, *example[index + 1 :]]
+
+
+def _extremes(example: list[Tensor]) -> Iterator[list[Tensor]]:
+    for index, x in enumerate(example):
+        factors = (0, 1e-4, 1e4, -1e4) if x.is_floating_point() else (100,)
+        for factor in () if x.dtype == torch.bool or ((x == 0) | (x == 1)).all() else factors:
+            yield [*example[:index], x * factor, *example[index + 1 :]]
 
 
 def _changed(captured: Captured, frozen: list[Frozen], inputs: list[Tensor]) -> dict[int, object]:
