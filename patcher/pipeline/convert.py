@@ -25,6 +25,7 @@ from patcher.tasks.forward import entry_points
 from patcher.toolchain.emit import trace_program
 from patcher.toolchain.files import scratch_folder
 from patcher.verify.calls import run_of_calls
+from patcher.verify.pinned_axes import pin_misleading_axes
 from patcher.verify.runs import Runs
 
 Destinations = Mapping[str, Path]
@@ -86,8 +87,11 @@ def convert_to_trace(subject: Subject, spec: ExportSpec, in_ncnn: bool) -> tuple
     with reporting(subject, spec) as report, scratch_folder(0) as scratch:
         if not in_ncnn:
             prepared = prove_in_torch(subject, spec, report, has_loader=False)
+            pin_misleading_axes(subject, prepared.program)
             return Converted(prepared, report), trace_program(prepared.program, subject.examples[0])
         lowered = capture_and_lower(subject, spec, report, has_loader=False)
+        if report.ok:
+            pin_misleading_axes(subject, lowered.program)
         built = through_pnnx(lowered, spec, {}, scratch / "trace", report)
         prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
         report.findings += stock_fp16_findings(built, spec)

@@ -11,6 +11,7 @@ import numpy as np
 
 from patcher.errors import PatcherError, UsageError
 from patcher.runtime.manifest import GUARD, NOISE, STATE, SUFFIX, Blob, Manifest, evaluate_formula
+from patcher.runtime.wording import in_words
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
@@ -143,7 +144,8 @@ class NcnnModel:
                 raise UsageError(f"{name} must be {valid}; got {size}")
         for condition in self.manifest.conditions:
             if not evaluate_formula(condition, sizes):
-                raise UsageError(f"the sizes must meet {condition}; got {sizes}")
+                words = in_words(condition, self.manifest)
+                raise UsageError(f"the sizes must meet {condition} ({words}); got {sizes}")
         return sizes
 
 

@@ -57,7 +57,7 @@ class Emitted(nn.Module):
 
         def compute(node: Node, args: Any, kwargs: Any) -> Any:
             if node in fed:
-                return _as_blob(fed[node], type_of(node))
+                return _as_blob(_checked(fed[node], node), type_of(node))
             if node.op == "get_attr":
                 return getattr(self, node.name)
             if node.target is recurrent:
@@ -73,6 +73,11 @@ class Emitted(nn.Module):
                 results[node] = value
         outputs = tuple(results[node] for node in self._program.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
+
+
+def pin_axis(placeholder: Node, dim: int) -> None:
+    """Makes the trace fail on an input of another size along this axis."""
+    placeholder.meta["pinned"] = *placeholder.meta.get("pinned", ()), dim
 
 
 def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -100,6 +105,14 @@ def _all_in_use(node: Node, results: list[Tensor]) -> list[Tensor]:
     for unused in set(range(max(used))).difference(used):
         results[max(used)] = results[max(used)] + results[unused][:, :1, :1].sign() * 0.0
     return results
+
+
+def _checked(tensor: Tensor, placeholder: Node) -> Tensor:
+    """pnnx drops both calls, as they change nothing. The second is for a size of 1."""
+    if not (pinned := placeholder.meta.get("pinned")):
+        return tensor
+    shape = [size if dim in pinned else -1 for dim, size in enumerate(type_of(placeholder).shape)]
+    return tensor.expand(shape).reshape(tensor.shape)
 
 
 def _as_blob(tensor: Tensor, wanted: TensorType) -> Tensor:

@@ -1,5 +1,6 @@
 """Writes down, for the manifest, what a graph takes and gives."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,8 @@ def describe(
     def formula(expression: sympy.Basic) -> int | str:
         if not expression.free_symbols:
             return int(expression)
-        return PythonPrinter().doprint(sizes.current(expression).xreplace(readable))
+        text = PythonPrinter().doprint(sizes.current(expression).xreplace(readable))
+        return re.sub(r"^\((\w+ % \d+)\)(?= [=<])", r"\1", text)
 
     def blobs(
         prefix: str, names: Sequence[str], nodes: list, dtypes: Sequence[torch.dtype]

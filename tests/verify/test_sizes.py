@@ -1,0 +1,115 @@
+"""The manifest claims only sizes that follow from the graph, and the trials cover them."""
+
+import subprocess
+
+import numpy as np
+import pnnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import patcher
+
+
+def tried(converted):
+    return [shapes[0] for shapes in converted.loaded.manifest.verification["input_shapes"]]
+
+
+def test_both_sides_of_a_bound_between_the_examples(converts):
+    def model(x):
+        return x[:, :12].amax(1), x[:, -12:].sum(1), x.narrow(1, 0, min(x.shape[1], 12)).mean(1)
+
+    converted = converts(model, torch.randn(1, 8), inputs2=torch.randn(1, 13))
+    for length in (3, 12, 50):
+        converted.assert_matches(torch.arange(float(length))[None])
+
+
+def test_axes_are_tried_apart_and_at_odd_sizes(converts):
+    pool = nn.MaxPool2d(2, 2, 1, ceil_mode=True)
+    converted = converts(pool, torch.randn(1, 2, 8, 8), inputs2=torch.randn(1, 2, 12, 12))
+    sides = np.array(tried(converted))[:, 2:]
+    assert set(np.sign(sides[:, 0] - sides[:, 1])) == {-1, 0, 1}
+    assert (sides % 2).any(0).all()
+    assert (sides > 12).any(0).all()
+    converted.assert_matches(torch.randn(1, 2, 17, 6))
+
+
+def test_a_size_of_one_that_changes_the_rank_is_left_out(converts):
+    converted = converts(lambda x: x.squeeze(1) * 2, torch.randn(1, 7), inputs2=torch.randn(1, 9))
+    assert converted.loaded.manifest.sizes["size0"]["min"] == 2
+
+
+def test_a_table_limits_a_sum_of_sizes_and_equal_sizes_are_one(converts):
+    table = nn.Embedding(30, 1).requires_grad_(False)
+
+    def model(a, b, gains):
+        joined = torch.cat([a * gains, b])
+        return joined + table(torch.arange(joined.shape[0]))[:, 0]
+
+    def inputs(m, n):
+        return torch.randn(m), torch.randn(n), torch.randn(m)
+
+    converted = converts(model, *inputs(4, 6), inputs2=inputs(7, 8))
+    assert [blob.shape for blob in converted.loaded.manifest.inputs] == [
+        ["size0"], ["size1"], ["size0"]
+    ]  # fmt: skip
+    converted.assert_matches(*inputs(20, 10))
+    assert converted.ncnn(*inputs(3, 27))[0].shape == (30,)
+    with pytest.raises(patcher.UsageError, match=r"axis 0 of \S+ \+ axis 0 of \S+ is at most 30"):
+        converted.ncnn(*inputs(16, 15))
+
+
+def test_conditions_read_as_a_person_would_write_them(converts):
+    def model(image):
+        half = F.max_pool2d(image, 2)
+        half = half + F.interpolate(F.max_pool2d(half, 2), scale_factor=2)
+        return image + F.interpolate(half, scale_factor=2)
+
+    converted = converts(model, torch.randn(1, 3, 8, 8), inputs2=torch.randn(1, 3, 16, 8))
+    assert converted.loaded.manifest.conditions == ["size0 % 4 == 0"]
+    with pytest.raises(patcher.UsageError, match=r"the height of \S+ is a multiple of 4"):
+        converted.ncnn(torch.randn(1, 3, 10, 8))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Upsample(scale_factor=2, mode="bicubic"),
+        nn.Upsample(scale_factor=1.5),
+        nn.Upsample(scale_factor=0.7, mode="bilinear"),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.AdaptiveMaxPool2d(3),
+        lambda x: F.interpolate(x, (5, 5), mode="bilinear", antialias=True),
+        lambda x: F.adaptive_avg_pool2d(x, (x.shape[2] // 2, 3)),
+    ],
+)
+def test_resampling_along_dynamic_axes(model, converts):
+    converted = converts(model, torch.randn(1, 2, 8, 9), inputs2=torch.randn(1, 2, 12, 14))
+    for size in ((7, 22), (19, 9)):
+        converted.assert_matches(torch.randn(1, 2, *size))
+
+
+def test_blobs_that_pnnx_gives_too_few_axes(converts):
+    def model(x, unused):
+        pooled = F.adaptive_avg_pool1d(x, 1)
+        return F.pad(pooled, (1, 2)), x * F.adaptive_avg_pool1d(x.abs(), 1).sigmoid()
+
+    converted = converts(model, torch.randn(1, 4, 4), torch.randn(2, 3, 3, 1, 3))
+    assert converted.layers.count("Pooling1D") == 1
+
+
+def test_a_saved_trace_fails_at_sizes_that_it_would_get_wrong(tmp_path):
+    def reloaded(model):
+        patcher.trace(model, torch.randn(1, 2, 8), check_trace=False).save(tmp_path / "m.pt")
+        return torch.jit.load(tmp_path / "m.pt")
+
+    longer, convolution = torch.randn(1, 2, 16), nn.Conv1d(2, 2, 3)
+    torch.testing.assert_close(reloaded(convolution)(longer), convolution(longer))
+    scaled = reloaded(lambda x: x / x.shape[2])
+    for x in (longer, longer[..., :1]):
+        with pytest.raises(RuntimeError):
+            scaled(x)
+    subprocess.run([pnnx.EXEC_PATH, "m.pt", "inputshape=[1,2,8]"], cwd=tmp_path, check=True)
+    assert (tmp_path / "m.ncnn.param").read_text().splitlines()[1] == "2 2"  # layers and blobs
