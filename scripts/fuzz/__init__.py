@@ -1,0 +1,1 @@
+"""Random tensor programs, converted and judged on inputs that the export never saw."""
