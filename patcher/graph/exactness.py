@@ -87,9 +87,9 @@ def decisive_nodes(program: Program) -> set[Node]:
 
 
 def _may_mask(activation: Node) -> bool:
-    """After a dense layer or a norm no value is vast, and ncnn fuses the two."""
-    name = getattr(family_of(activation.all_input_nodes[0]), "__name__", "")
-    return not any(part in name for part in ("conv", "linear", "norm"))
+    """A layer's own result is never vast, and another layer there would slow every model."""
+    source = activation.all_input_nodes[0]
+    return source.op == "placeholder" or family_of(source) in (aten.masked_fill, aten.where)
 
 
 def _divides_by_values(node: Node) -> bool:

@@ -101,3 +101,34 @@ def test_a_name_cannot_be_taken_twice(own_patches):
 
     with pytest.raises(patcher.UsageError, match="already has a patch named 'where'"):
         patcher.rule("aten::where", why="test")(where)
+
+
+def test_a_rule_that_crashes_is_not_taken_for_one_that_declines(own_patches):
+    @patcher.rule(torch.ops.aten.hypot, why="test")
+    def faulty(a, b):
+        return a.no_such_method(b)
+
+    (finding,) = patcher.check(lambda x: torch.hypot(x, x + 1), X)
+    assert "the rule faulty failed with AttributeError" in finding.why
+    assert "no_such_method" in finding.log
+
+
+def kernel(x, error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("error", "disabled", "code"),
+    [
+        (RuntimeError("Expected x.is_cuda() to be true"), (), "reference"),
+        (RuntimeError("Expected x.is_cuda() to be true"), "portable", "model-failed"),
+        (ValueError("x has too few columns"), (), "model-failed"),
+    ],
+)
+def test_a_patch_is_the_reference_only_for_a_missing_kernel(error, disabled, code, own_patches):
+    @patcher.module_patch(f"{__name__}:kernel", why="test", kernel=True)
+    def portable(x, error):
+        return x * 2
+
+    findings = patcher.check(lambda x: kernel(x, error), X, disable=disabled)
+    assert [finding.code for finding in findings] == [code]

@@ -119,9 +119,9 @@ def test_a_fault_planted_at_a_random_layer(tmp_path):
             weight * (1 + 0.3 * torch.randn_like(weight))
         )
         patcher.export(faulty, tmp_path / "m.pt", inputs, fp16=False)
-        named[path] = failure(model, inputs, tmp_path / "m").origin.module
-    wrong = {path: found for path, found in named.items() if path != found}
-    assert all(found and path.startswith(found) for path, found in wrong.items())
+        named[name, path] = failure(model, inputs, tmp_path / "m").origin.module
+    wrong = [(path, found) for (_, path), found in named.items() if path != found]
+    assert all(found and path.startswith(f"{found}.") for path, found in wrong)
     print(f"{len(named) - len(wrong)} of {len(named)}; missed: {wrong}")
     assert len(wrong) <= len(named) // 10
 

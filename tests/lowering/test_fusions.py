@@ -9,6 +9,8 @@ import torch
 from rule_cases import fixed
 from torch import nn
 
+import patcher
+
 ATTENTION = {"SDPA", "MultiHeadAttention"}
 
 
@@ -110,3 +112,17 @@ def test_no_harm(name, converts, stock):
 def test_a_final_state_alone(state, converts):
     lstm = nn.LSTM(4, 6, bidirectional=True).requires_grad_(False)
     assert "LSTM" in converts(lambda x: lstm(x)[1][state], torch.randn(9, 1, 4)).layers
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda x: (x @ x.mT).tanh().softmax(-1) @ x, "more than q @ k, a scale and masks"),
+        (lambda x: (x @ x.mT).softmax(-2) @ x, "not along the keys"),
+        (lambda x: x * (x.square().mean(1, keepdim=True) + 1e-5).rsqrt(), "not along a last axis"),
+    ],
+)
+def test_a_fusion_that_declines_says_why(model, reason):
+    patches = patcher.patch(model, torch.randn(1, 2, 5, 4)).report.patches
+    (declined,) = (patch for patch in patches if patch.name == "not_fused")
+    assert reason in declined.why

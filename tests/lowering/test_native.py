@@ -51,6 +51,7 @@ def native_call(op):
 
 
 OPERATORS = [op for op in NATIVE if op.namespace == "aten" and op is not aten.embedding.default]
+REWRITTEN = {aten.expand.default}  # it becomes `repeat`
 
 
 @pytest.mark.parametrize("kind", [kind for kind in Kind if kind is not Kind.EMBEDDING])
@@ -59,8 +60,14 @@ def test_native_operators_need_no_rule(kind, converts):
     functions, shapes = zip(*map(native_call, ops), strict=True)
     bounds = [DOMAINS.get(op.overloadpacket.__name__, (-4, 4)) for op in ops]
     inputs = [torch.empty(shape).uniform_(*b) for shape, b in zip(shapes, bounds, strict=True)]
-    converted = converts(lambda *xs: [f(x) for f, x in zip(functions, xs, strict=True)], *inputs)
+    converted = converts(
+        lambda *xs: [f(x) for f, x in zip(functions, xs, strict=True)],
+        *inputs,
+        disable="exact_mish",
+    )
     assert not converted.patches
+    emitted = {node.target for node in converted.result.flat._program.graph.nodes}
+    assert set(ops) - emitted <= REWRITTEN
 
 
 def test_ids_that_only_embeddings_read_stay_int32(converts):
@@ -93,6 +100,7 @@ STOCK_FAILS = {
     "softsign": lambda x: x / (x.abs() + 1),
     "tanhshrink": lambda x: x - x.tanh(),
 }
+STOCK_SYMPTOMS = r"^(not ncnn layers|ncnn could not load|(extracting )?out\d|pnnx exited)"
 
 
 @pytest.mark.parametrize("name", STOCK_FAILS)
@@ -101,5 +109,5 @@ def test_stock_pnnx_still_fails(name, stock, converts):
     function, x = STOCK_FAILS[name], signed(*SHAPE)()
     converted = converts(function, x)
     expected = judge.reference(converted.model, (x,))
-    with pytest.raises((judge.Mismatch, RuntimeError)):
+    with pytest.raises((judge.Mismatch, RuntimeError), match=STOCK_SYMPTOMS):
         judge.compare(expected, judge.run_ncnn(stock(function, x), (x,), len(expected)))

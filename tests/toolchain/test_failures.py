@@ -10,14 +10,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pnnx
 import pytest
 import torch
 from torch import nn
 
 import patcher
+from patcher.capture.dynamic import capture_all_sizes
+from patcher.sources.subject import Subject
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import NcnnRunner
+from patcher.verify.trials import FRESH_TRIALS, FreshTrials, example_trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
 
@@ -127,3 +131,37 @@ def test_a_disk_that_fills_while_the_files_are_written(owner, name, earlier, mon
 def test_a_folder_that_cannot_be_written(path, complaint):
     with pytest.raises(patcher.UsageError, match=complaint):
         patcher.export(nn.ReLU(), path, X)
+
+
+@pytest.mark.parametrize("width", [200, 3000], ids=["buffered", "large"])
+def test_a_trace_that_cannot_be_written(width, earlier):
+    import resource
+
+    model, limits = nn.Linear(3000, width), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(patcher.UsageError, match="the limit on its size"):
+            patcher.export(model, earlier, torch.ones(1, 3000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_running_out_of_memory(earlier):
+    with pytest.raises(patcher.UsageError, match="memory ran out"):
+        patcher.export(lambda x: x.repeat(1 << 28, 1 << 28).sum(), earlier, X)
+
+
+@torch.library.custom_op("failures::trusting", mutates_args=())
+def trusting(x: torch.Tensor) -> torch.Tensor:
+    """Dies on a negative first value, as a compiled operator may on an index that it trusts."""
+    if type(x) is torch.Tensor and not x.is_meta and np.asarray(x)[0] < 0:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return x * 2
+
+
+def test_a_draw_that_would_kill_the_process_is_replaced():
+    subject = Subject(trusting, torch.linspace(1, -3, 9))
+    program, (example,) = capture_all_sizes(subject, ()).program, example_trials(subject)
+    trials = FreshTrials(subject, program, example).run()
+    assert len(trials) == FRESH_TRIALS
+    assert all(trial.inputs[0][0] >= 0 for trial in trials)

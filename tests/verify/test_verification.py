@@ -7,7 +7,7 @@ from torch import nn
 
 import patcher
 from patcher.verify.compare import compare
-from patcher.verify.fresh import Spread, draw
+from patcher.verify.fresh import Spread, draw, with_steps
 
 
 def helper(x):
@@ -77,7 +77,7 @@ def test_an_integer_beyond_float32_is_a_finding(refused):
     assert finding.code == "large-integer"
 
 
-def test_a_model_that_keeps_state_is_caught(refused):
+def test_a_model_that_keeps_state_matches_call_after_call(tmp_path):
     class Running(nn.Module):
         def __init__(self):
             super().__init__()
@@ -86,11 +86,24 @@ def test_a_model_that_keeps_state_is_caught(refused):
         def forward(self, x):
             return self.total.add_(x).clone()
 
-    assert "keeps state" in refused(Running(), torch.randn(9))[0].why
+    model, calls = Running(), torch.randn(20, 9)
+    patcher.export(model, tmp_path / "m.pt", torch.randn(9))
+    loaded = patcher.load(tmp_path / "m")
+    assert not model.total.any()
+    totals = [loaded(x.numpy())["output"] for x in calls]
+    np.testing.assert_allclose(totals, calls.cumsum(0), atol=1e-5)
 
 
-def test_random_numbers_are_refused(refused):
-    assert "random" in refused(lambda x: x + torch.randn(9), torch.randn(9))[0].why
+def test_random_numbers_become_an_input_but_not_in_a_trace(tmp_path):
+    def model(x):
+        return x + torch.randn(900)
+
+    patcher.export(model, tmp_path / "m.pt", torch.randn(900))
+    loaded = patcher.load(tmp_path / "m")
+    first, second = (loaded(np.zeros(900))["output"] for _ in range(2))
+    assert (first - second).std() == pytest.approx(2**0.5, abs=0.2)
+    with pytest.raises(patcher.ExportError, match="random"):
+        patcher.trace(model, torch.randn(900))
 
 
 def test_a_result_of_nan_proves_nothing(refused):
@@ -140,3 +153,47 @@ def test_fresh_inputs_keep_to_the_domain():
     assert draws(torch.rand(40)).min() >= 0
     signed = torch.randn(40)
     assert (draws(signed).sign() != signed.sign()).any(0).all()
+
+
+def seen_by(model, example):
+    seen = []
+
+    def watched(x):
+        seen.extend([x.clone()] if type(x) is torch.Tensor else [])
+        return model(x)
+
+    return patcher.check(watched, example), seen
+
+
+@pytest.mark.parametrize(
+    "example", [torch.full((8,), 5), torch.zeros(8), torch.ones(8).bool(), torch.tensor(0)]
+)
+def test_fresh_inputs_differ_from_a_constant_example(example):
+    findings, seen = seen_by(lambda x: x * 2.0, example)
+    assert not findings
+    assert sum(not torch.equal(x, example) for x in seen) >= 2
+
+
+def test_a_model_that_takes_only_its_example_is_not_verified():
+    def model(x):
+        torch.testing.assert_close(x, torch.arange(6))
+        return x * 2
+
+    assert "unverifiable" in [finding.code for finding in patcher.check(model, torch.arange(6))]
+
+
+def test_fresh_floats_land_on_the_steps_that_their_range_suggests():
+    rng = np.random.default_rng(0)
+    pixels, shares, small = torch.rand(999) * 255, torch.rand(999), torch.randn(999) * 0.3
+    assert (with_steps(pixels, rng) % 1 == 0).sum() > 100
+    assert torch.isin(with_steps(shares, rng), torch.arange(256) / 255).sum() > 100
+    assert torch.equal(with_steps(small, rng), small)
+    assert (draws(pixels.round()) % 1 == 0).all()
+
+
+def test_causal_attention_hides_the_future_from_large_scores(converts):
+    def model(q, k):
+        return nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    q, k = torch.randn(2, 1, 2, 6, 8)
+    converts(model, q, k, fp16=True).assert_matches(q * 300, k * 300)
