@@ -47,10 +47,10 @@ def lower(program: Program, disabled: Collection[str] = ()) -> Lowering:
 
     program = rewrite(program, FUSE)
     program = make_float(program, rewrite)
-    program = average_where_axis_matters(program)
     program = shape_outputs(program)
     program = rewrite(program, LIMIT_RANKS)
     program = rewrite(program, ADD_BATCH_AXIS)
+    program = average_where_axis_matters(program)
     program = separate_outputs(program)
     program = mark_batch_axes(program)
     return Lowering(program, applied, findings)

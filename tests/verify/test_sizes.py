@@ -93,7 +93,7 @@ def test_resampling_along_dynamic_axes(model, converts):
 
 def test_blobs_that_pnnx_gives_too_few_axes(converts):
     def model(x, unused):
-        pooled = F.adaptive_avg_pool1d(x, 1)
+        pooled = F.adaptive_avg_pool1d(x[0], 1)
         return F.pad(pooled, (1, 2)), x * F.adaptive_avg_pool1d(x.abs(), 1).sigmoid()
 
     converted = converts(model, torch.randn(1, 4, 4), torch.randn(2, 3, 3, 1, 3))
