@@ -130,9 +130,12 @@ class NearTies:
         slack = min(self._slack(x), 1) if is_rounding(node) else self._slack(x)
         # An exact zero comes from a ReLU or a mask, and the ends of a range from a clamp.
         moved = torch.where(x == 0, x, x + side * slack)
-        if is_rounding(node):
-            moved = moved.clamp(x.min().floor(), x.max().ceil())
-        return self._plain(node, (moved, *rest), kwargs)
+        if not is_rounding(node):
+            return self._plain(node, (moved, *rest), kwargs)
+        moved = moved.clamp(x.min().floor(), x.max().ceil())
+        own, other = (self._plain(node, (each, *rest), kwargs) for each in (x, moved))
+        is_two_away = (other.double() - own.double()).abs() == 2  # from a half, to the even number
+        return torch.where(is_two_away, own + side, other)
 
     def _runners_up(self, page: int, node: Node, args: Any, kwargs: Any) -> Any:
         """The choice with each place taken by one from further down, if that is close enough."""

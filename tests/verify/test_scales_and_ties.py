@@ -118,6 +118,13 @@ def test_what_rounding_cannot_explain_fails(model, wrong):
     assert verdict(model, wrong, torch.randn(2000, 16)).failures
 
 
+def test_a_half_may_be_rounded_either_way():
+    def model(x, error=0):
+        return (x.tanh() * 0 + torch.arange(20) + 111.5 + error).round().to(torch.uint8)
+
+    assert not verdict(model, lambda x: model(x, -1e-3), torch.randn(20)).failures
+
+
 def test_an_output_that_is_only_rounding_noise_passes():
     def model(x):
         return (x - x.mean(1, keepdim=True)).sum(1)
