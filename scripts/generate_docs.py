@@ -6,8 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from patcher.lowering.native import NATIVE
 from patcher.lowering.rules import ALIAS, load_rules
+from patcher.onnx.integer_operators import FORMS
+from patcher.onnx.operators import load_readers
+from patcher.onnx.operators.registry import READERS
+from patcher.onnx.steps import has_body
 from patcher.plugins import MODULE_PATCHES, RULES, Patch, load_plugins
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +39,10 @@ These hold throughout:
 - Random numbers, and results whose size depends on values (`nonzero`, `unique`, boolean indexing),
   cannot reach an output. Neither can matrix factorisations."""
 
+ONNX_INTRODUCTION = """\
+Each is read in every opset from 7 on, and then has the limits of the PyTorch operators that compute
+it. [ONNX files](onnx.md) has the rest."""
+
 MODELS_INTRODUCTION = """\
 Each model is its library's own code, with the inputs that users pass. The files are judged in stock
 ncnn on inputs that the exporter never saw, and a dynamic case at a third size. The error is a
@@ -52,6 +62,25 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def names(operators: Iterable[object]) -> str:
     short = (str(op).split()[-1].removeprefix("aten.").split(".")[0] for op in operators)
     return ", ".join(f"`{name}`" for name in dict.fromkeys(short))
+
+
+def onnx_section() -> list[str]:
+    load_readers()
+    families = defaultdict(list)
+    for name, readers in sorted(READERS.items()):
+        module = readers[0].function.__module__.rpartition(".")[2]
+        limits = next((f" ({reader.limits})" for reader in readers if reader.limits), "")
+        families[module.replace("_", " ").capitalize()].append(f"`{name}`{limits}")
+    families["Quantized"] += [f"`{name}`" for name in sorted(FORMS)]
+    schemas = {f"{x.domain}.{x.name}".lstrip("."): x for x in onnx.defs.get_all_schemas()}
+    rest = sorted(schemas.keys() - READERS.keys() - FORMS.keys())
+    defined = [name for name in rest if has_body(schemas[name])]
+    rows = [(family, ", ".join(items)) for family, items in sorted(families.items())]
+    rows += [
+        ("By the standard's definitions", ", ".join(f"`{name}`" for name in defined)),
+        ("Only on constants", ", ".join(f"`{name}`" for name in rest if name not in defined)),
+    ]
+    return ["## ONNX", ONNX_INTRODUCTION, table(("Family", "Operators, with their limits"), rows)]
 
 
 def operators_page() -> str:
@@ -90,10 +119,8 @@ def operators_page() -> str:
         )
         for p in sorted(ours, key=lambda patch: patch.function.__module__)
     ]
-    return (
-        "\n\n".join([*parts, "## Libraries", table(("Replaces", "Why", "Library", "Patch"), rows)])
-        + "\n"
-    )
+    parts += ["## Libraries", table(("Replaces", "Why", "Library", "Patch"), rows), *onnx_section()]
+    return "\n\n".join(parts) + "\n"
 
 
 def results(tool: str, suite: str) -> dict[str, Any]:

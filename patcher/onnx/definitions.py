@@ -10,12 +10,9 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed
+from patcher.onnx.padded import Padded
 from patcher.onnx.steps import Opsets, Plan, Step, plan_of, schema_of
 from patcher.onnx.values import as_tensor, from_file, onnx_dtype
-
-
-def has_body(schema: Any) -> bool:
-    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def body_of(step: Step, inputs: Sequence[Any], opsets: Opsets) -> Plan:
@@ -63,5 +60,6 @@ def _type_of(x: Any) -> onnx.TypeProto:
         return onnx.TypeProto()
     if isinstance(x, list):
         return onnx.helper.make_sequence_type_proto(_type_of(x[0]))
+    x = x.data if isinstance(x, Padded) else x
     shape = [int(size) if is_fixed(size) else None for size in x.shape]
     return onnx.helper.make_tensor_type_proto(onnx_dtype(x), shape)

@@ -1,25 +1,17 @@
 """ONNX files: reading them, and running them in onnxruntime as the reference."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
-import torch
 from onnx_ir.passes.common import InlinePass, TopologicalSortPass
-from torch import Tensor
 
 from patcher.errors import UsageError, summarize
-from patcher.onnx.replay import prepare, replay
 from patcher.onnx.scan import SCAN, plain_recurrence, splice
-from patcher.onnx.steps import Plan
-from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
-from patcher.report.findings import Origin
-from patcher.sources.subject import ForeignModel
 
 _FATAL_ONLY = 4  # an error is raised as well as logged
 
@@ -57,6 +49,8 @@ class Session:
         model = model.clone()
         for node in scans_in(model):
             splice(node, plain_recurrence(node), node.inputs)
+        for node in model.graph.all_nodes():  # it permits int8 activations, and needs none
+            node.attributes.pop("accuracy_level", None)
         values = ir.convenience.create_value_mapping(model.graph)
         shown = [values[name] for name in dict.fromkeys(inner)]
         model.graph.outputs.extend(value for value in shown if not value.is_graph_output())
@@ -76,41 +70,3 @@ def open_session(path: Path) -> Any:
     options.log_severity_level = _FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-
-class OnnxModel(ForeignModel):
-    """Calling it runs onnxruntime. Capture replays `model` in PyTorch instead."""
-
-    def __init__(self, model: ir.Model) -> None:
-        super().__init__()
-        self.model = model
-        self.names = [str(value.name) for value in model.graph.inputs]
-
-    @cached_property
-    def _session(self) -> Session:
-        return Session(self.model)
-
-    @cached_property
-    def _plan(self) -> Plan:
-        return prepare(self.model.graph)
-
-    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        if len(args) + len(kwargs) != len(self.names) or given.keys() != set(self.names):
-            raise UsageError(f"the model takes {', '.join(self.names)}")
-        return given
-
-    def feed(self, tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-        return {
-            name: tensors[name].numpy().astype((value.dtype or ir.DataType.FLOAT).numpy())
-            for name, value in zip(self.names, self.model.graph.inputs, strict=True)
-        }
-
-    def replay(self, at: Callable[[Origin | None], None], *args: Any, **kwargs: Any) -> Any:
-        return replay(self._plan, self.by_name(args, kwargs), at)
-
-    def forward(self, *inputs: Tensor, **named: Tensor) -> dict[str, Tensor]:
-        if (notes := REFERENCE_NOTES.get()) is not None and scans_in(self.model):
-            notes.add(SCAN_REFERENCE)
-        outputs = self._session(self.feed(self.by_name(inputs, named)))
-        return {name: torch.from_numpy(array) for name, array in outputs.items()}

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from patcher.errors import UsageError, summarize
 from patcher.graph.types import TensorType
-from patcher.onnx.files import OnnxModel, read_onnx
+from patcher.onnx.files import read_onnx
+from patcher.onnx.model import OnnxModel
 from patcher.sources.example_values import example_values
 from patcher.sources.source import Source
 

@@ -3,17 +3,23 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from patcher.errors import ExportError, Unsupported
-from patcher.onnx.definitions import body_of, by_reference, has_body
+from patcher.graph.ir import leaves
+from patcher.onnx.advice import cut_at
+from patcher.onnx.choices import RUN, Run
+from patcher.onnx.definitions import body_of, by_reference
 from patcher.onnx.fusions import fuse
+from patcher.onnx.padded import Padded
+from patcher.onnx.padded_steps import on_padded
 from patcher.onnx.size_arithmetic import on_sizes
-from patcher.onnx.steps import Opsets, Plan, Step, plan_of, schema_of
-from patcher.onnx.values import as_tensor, is_known, known
+from patcher.onnx.steps import Opsets, Plan, Step, plan_of
+from patcher.onnx.values import as_tensor, from_numbers, is_known, known
 from patcher.report.findings import Finding, Origin, merge_repeats
 from patcher.torch_private import without_modes
 
@@ -31,11 +37,26 @@ def prepare(graph: ir.Graph) -> Plan:
     return plan
 
 
-def replay(plan: Plan, given: Mapping[str, Tensor], at: At) -> dict[Any, Any]:
-    tensors = [given[str(value.name)] for value in plan.inputs]
-    results = _run(plan, {}, at, *(x.float() if x.is_floating_point() else x for x in tensors))
+def replay(plan: Plan, inputs: Sequence[Tensor], at: At) -> dict[Any, Any]:
+    if run := RUN.get():
+        run.inputs = inputs
+    results = _run(plan, {}, at, *(x.float() if x.is_floating_point() else x for x in inputs))
+    outputs: dict[Any, Any] = {}
+    for value, x in zip(plan.outputs, results, strict=True):
+        outputs[value.name] = _output(x, len(list(leaves(outputs))))
     at(None)
-    return {value.name: as_tensor(x) for value, x in zip(plan.outputs, results, strict=True)}
+    return outputs
+
+
+def _output(x: Any, place: int) -> Any:
+    if not isinstance(x, Padded):
+        return as_tensor(x)
+    if (run := RUN.get()) and run.is_trial:
+        run.choices.padded_outputs[place] = None
+    if not (run and place in run.choices.padded_outputs):
+        return x.trimmed()
+    run.shapes[place] = as_tensor(from_numbers(x.shape)).long()
+    return x.filled()
 
 
 def _simplify(plan: Plan, outer: Mapping[Any, Tensor]) -> None:
@@ -60,7 +81,7 @@ def _simplify(plan: Plan, outer: Mapping[Any, Tensor]) -> None:
 def _folded(step: Step, inputs: list[Any], opsets: Opsets) -> tuple[Any, ...]:
     """Nothing if it fails: the step is then reported if the replay comes to it."""
     try:
-        if step.reader is None and not has_body(schema_of(step.node, opsets)):
+        if step.reader is None and not step.has_body:
             return by_reference(step, inputs, opsets)
         return _results(step, inputs, {}, opsets, lambda origin: None)
     except Exception:
@@ -72,18 +93,21 @@ def _is_pure(step: Step) -> bool:
 
 
 def _run(plan: Plan, outer: Mapping[Any, Any], at: At, *inputs: Any) -> tuple[Any, ...]:
-    unread = [s for s in plan.steps if not (s.reader or has_body(schema_of(s.node, plan.opsets)))]
+    unread = [step for step in plan.steps if not (step.reader or step.has_body)]
     if unread:
         raise ExportError(merge_repeats(_refusal(step, step.obstacle) for step in unread))
     values: ChainMap[Any, Any] = ChainMap({}, plan.constants, outer)  # type: ignore[arg-type]
     values.update(zip(plan.inputs, inputs, strict=False))
     for step in plan.steps:
         at(step.origin)
+        if run := RUN.get():
+            run.origin = step.origin
         operands = [None if value is None else values.get(value) for value in step.inputs]
         try:
             results = _results(step, operands, values, plan.opsets, at)
-            if any(value is not None and value.uses() for value in step.outputs[len(results) :]):
-                raise Unsupported(f"its output {step.outputs[-1].name} is not supported")
+            _require_outputs(step, results)
+            if run and step.reader and step.reader.is_random:
+                _note_draw(run, step.outputs[0].name, results[0])
         except Unsupported as error:
             raise ExportError([_refusal(step, str(error))]) from error
         values.update(zip(step.outputs, results, strict=False))
@@ -93,14 +117,17 @@ def _run(plan: Plan, outer: Mapping[Any, Any], at: At, *inputs: Any) -> tuple[An
 def _results(
     step: Step, inputs: Sequence[Any], values: Mapping[Any, Any], opsets: Opsets, at: At
 ) -> tuple[Any, ...]:
+    if step.reader and (results := on_sizes(step, inputs)) is not None:
+        return results
+    again = partial(_results, step, values=values, opsets=opsets, at=at)
+    if step.reader and (results := on_padded(step, inputs, again)) is not None:
+        return results
     if step.reader is None:
         try:
             return _run(body_of(step, inputs, opsets), {}, lambda origin: None, *inputs)
         except ExportError as error:  # the user knows only the outer node
             part = error.findings[0]
             raise Unsupported(step.obstacle or f"{part.message}: {part.why}") from error
-    if (results := on_sizes(step, inputs)) is not None:
-        return results
     bodies = {name: partial(_run, body, values, at) for name, body in step.bodies.items()}
     results = step.reader(inputs, {**step.attributes, **bodies})
     if _is_pure(step) and is_known(*inputs):
@@ -108,12 +135,22 @@ def _results(
     return results
 
 
+def _require_outputs(step: Step, results: Sequence[Any]) -> None:
+    for value, x in zip_longest(step.outputs, results):
+        is_wanted = value is not None and (value.uses() or value.is_graph_output())
+        if is_wanted and x is None and not step.operator.startswith("Optional"):
+            raise Unsupported(f"its output {value.name} is not supported")
+
+
+def _note_draw(run: Run, name: str, drawn: Any) -> None:
+    if name in run.drawn:
+        raise Unsupported("it draws random numbers inside a loop")
+    run.drawn[name] = drawn.data if isinstance(drawn, Padded) else drawn
+    if run.is_trial:
+        run.choices.draws[name] = isinstance(drawn, Padded)
+
+
 def _refusal(step: Step, why: str) -> Finding:
-    before = ", ".join(str(value.name) for value in step.node.inputs[:1] if value is not None)
-    advice = (
-        f"cut the file at {before or 'this node'} with onnx.utils.extract_model, "
-        "convert the parts, and compute this node in your program"
-    )
     message = f"the ONNX operator {step.operator} cannot be read"
-    why = why or "it is not among the ONNX operators that docs/operators.md lists"
-    return Finding("unsupported-op", message, origin=step.origin, why=why, next=advice)
+    why = why or "it is not among the operators that docs/operators.md lists"
+    return Finding("unsupported-op", message, origin=step.origin, why=why, next=cut_at(step.node))

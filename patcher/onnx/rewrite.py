@@ -11,7 +11,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from patcher.errors import UsageError
-from patcher.onnx.files import OnnxModel, Session, scans_in
+from patcher.onnx.files import Session, scans_in
+from patcher.onnx.model import OnnxModel
 from patcher.onnx.parts import Part, PartMaker, constant_of
 from patcher.onnx.runner import OnnxRunner, data_file, save_onnx
 from patcher.onnx.scan import SCAN, scan_dtype, scan_operands, splice

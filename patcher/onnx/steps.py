@@ -15,7 +15,7 @@ from torch import Tensor
 from patcher.errors import Unsupported
 from patcher.onnx.operators import load_readers
 from patcher.onnx.operators.registry import Reader, reader_of
-from patcher.onnx.values import from_file
+from patcher.onnx.values import from_file, known
 from patcher.report.findings import Origin
 
 Opsets = Mapping[str, int]
@@ -30,11 +30,11 @@ class Step:
     outputs: list[Any]
     node: ir.Node
     obstacle: str = ""  # why it has no reader
+    has_body: bool = False  # whether the standard defines it, attributes and all, by other nodes
 
     @property
     def origin(self) -> Origin:
-        named = (value.name for value in self.node.outputs if value.name)
-        return Origin(self.node.name or next(named, ""), self.node.op_type)
+        return origin_of(self.node)
 
     @property
     def bodies(self) -> dict[str, "Plan"]:
@@ -59,6 +59,10 @@ class Plan:
         for step in self.steps:
             yield from step.needs()
 
+    def add_constant(self, x: Tensor) -> ir.Value:
+        self.constants[value := ir.Value()] = known(x)
+        return value
+
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
         for step in reversed(self.steps):
@@ -82,8 +86,17 @@ def plan_of(graph: ir.Graph, opsets: Opsets, outer: Mapping[str, Any] | None = N
     return plan
 
 
+def origin_of(node: ir.Node) -> Origin:
+    named = (value.name for value in node.outputs if value.name)
+    return Origin(node.name or next(named, ""), node.op_type)
+
+
 def schema_of(node: ir.Node, opsets: Opsets) -> onnx.defs.OpSchema | None:
     return _schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+
+
+def has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 @cache
@@ -98,9 +111,12 @@ def _step(node: ir.Node, opsets: Opsets, outer: Mapping[str, Any]) -> Step:
     operator = f"{node.domain}.{node.op_type}".lstrip(".")
     reader = reader_of(operator, opsets.get(node.domain, 1))
     step = Step(operator, reader, _given(node.inputs), {}, _given(node.outputs), node)
+    schema: Any = schema_of(node, opsets)
+    if schema and node.attributes.keys() <= schema.attributes.keys():
+        step.has_body = has_body(schema)
     try:
         step.attributes = _attributes(node, opsets, outer)
-        defaults = _defaults(schema_of(node, opsets))
+        defaults = _defaults(schema)
         if reader is None:
             step.attributes = {**defaults, **step.attributes}
             raise Unsupported("")

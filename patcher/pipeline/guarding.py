@@ -7,7 +7,9 @@ from patcher.graph.ir import Program
 from patcher.lowering.passes import Lowering, lower
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
+from patcher.runtime.manifest import GUARD
 from patcher.sources.spec import ExportSpec
+from patcher.sources.subject import Subject
 from patcher.verify.assumptions import Assumption
 from patcher.verify.guards import Guards
 
@@ -36,6 +38,13 @@ def lower_with_guards(
             ),
         )
     return lowering, guards
+
+
+def own_guard_findings(subject: Subject) -> list[Finding]:
+    """For the guards that a model brings with it."""
+    claims = (extra.about for extra in subject.extra_outputs if extra.role == GUARD)
+    check = "the loader refuses other inputs"
+    return [Finding("guard", f"the files assume that {x}", "warning", next=check) for x in claims]
 
 
 def _tell(report: Report, guard: Finding) -> None:

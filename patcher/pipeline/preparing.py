@@ -12,7 +12,7 @@ from patcher.errors import ExportError, raise_errors
 from patcher.graph.ir import Program
 from patcher.lowering.blobs import blob_findings
 from patcher.pipeline.blob_roles import fed_back, mark_roles
-from patcher.pipeline.guarding import lower_with_guards
+from patcher.pipeline.guarding import lower_with_guards, own_guard_findings
 from patcher.pipeline.purifying import capture_pure
 from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch, Report
@@ -72,6 +72,7 @@ def capture_and_lower(
     examples = examples if subject is given else example_trials(subject)
     graph, names = captured.program, _all_output_names(subject, captured)
     report.findings += captured.findings + _result_findings(captured, examples[0])
+    report.findings += own_guard_findings(subject)
     report.findings += blob_findings(graph, subject.names, names)
     if findings := size_findings(subject, graph, examples):
         raise ExportError(findings)

@@ -15,14 +15,15 @@ from patcher.graph.operators import is_random
 from patcher.lowering.passes import lower
 from patcher.report.findings import Finding
 from patcher.sources.spec import ExportSpec
-from patcher.sources.subject import Subject
+from patcher.sources.subject import ForeignModel, Subject
 
 
 def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]:
     """Most models are pure already, and are captured once."""
+    if isinstance(subject.function, ForeignModel):
+        subject = subject.function.fitted(subject)
     captured, pure = capture_all_sizes(subject, spec.disable), subject
-    # Another runtime's reference cannot be given the same numbers.
-    if _draws(captured.program) and not subject.is_foreign:
+    if _draws(captured.program):
         spec.on_step("Finding the noise")
         pure = _with_noise(pure, spec)
     if captured.changes_model:

@@ -14,7 +14,7 @@ from patcher.report.findings import Finding, merge_repeats
 from patcher.report.summary import Report
 from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.spec import ExportSpec
-from patcher.sources.subject import Subject
+from patcher.sources.subject import ForeignModel, Subject
 
 
 @contextmanager
@@ -30,6 +30,8 @@ def reporting(subject: Subject, spec: ExportSpec) -> Iterator[Report]:
             raise_if_out_of_memory(error.__cause__)
             new = [finding for finding in error.findings if finding not in report.findings]
             error.findings[:] = merge_repeats(new + report.findings)
+            if isinstance(subject.function, ForeignModel):
+                error.findings[:] = map(subject.function.reworded, error.findings)
             error.report = report
             raise
         except PatcherError:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from patcher.onnx.files import OnnxModel
+from patcher.onnx.model import OnnxModel
 from patcher.onnx.rewrite import ScanOptions, rewrite_onnx, verify_and_write
 from patcher.report.summary import Report
 from patcher.sources.spec import ExportSpec

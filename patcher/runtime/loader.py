@@ -10,7 +10,16 @@ import ncnn
 import numpy as np
 
 from patcher.errors import PatcherError, UsageError
-from patcher.runtime.manifest import GUARD, NOISE, STATE, SUFFIX, Blob, Manifest, evaluate_formula
+from patcher.runtime.manifest import (
+    COUNT,
+    GUARD,
+    NOISE,
+    STATE,
+    SUFFIX,
+    Blob,
+    Manifest,
+    evaluate_formula,
+)
 from patcher.runtime.wording import in_words
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
@@ -73,8 +82,10 @@ class NcnnModel:
                 f"{', '.join(named) or 'none'} by name"
             )
         results = self.step(given)
-        own = (blob for blob in self.manifest.outputs if not blob.role)
-        return {blob.name: results[blob.name].astype(blob.model_dtype, copy=False) for blob in own}
+        outputs = self.manifest.outputs
+        shapes = {blob.about: results[blob.name] for blob in outputs if blob.role == COUNT}
+        own = (blob for blob in outputs if not blob.role)
+        return {blob.name: _result(blob, results[blob.name], shapes.get(blob.blob)) for blob in own}
 
     def reset(self) -> None:
         """Puts the state back as it was before the first call."""
@@ -151,6 +162,12 @@ class NcnnModel:
 
 def _shape(blob: Blob, sizes: dict[str, int]) -> list[int]:
     return [int(evaluate_formula(size, sizes)) for size in blob.shape]
+
+
+def _result(blob: Blob, array: np.ndarray, real_shape: np.ndarray | None) -> np.ndarray:
+    if real_shape is not None:
+        array = array[tuple(slice(round(size)) for size in real_shape)]
+    return array.astype(blob.model_dtype, copy=False)
 
 
 def _convert(blob: Blob, given: Any) -> np.ndarray:

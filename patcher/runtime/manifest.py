@@ -13,7 +13,7 @@ from typing import Any
 from patcher.errors import UsageError
 
 FORMAT = 2  # the newest; files that need nothing of it keep format 1
-STATE, NOISE, GUARD = "state", "noise", "guard"
+STATE, NOISE, GUARD, COUNT = "state", "noise", "guard", "count"
 SUFFIX = ".patcher.json"
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
@@ -28,7 +28,9 @@ class Blob:
     batch_axis: int | None
     range: list[int] | None = None  # of an input that indexes a table: its least and its most
     role: str | None = None  # None for the model's own; the loader looks after the rest
-    about: str | None = None  # a state's next value, a noise's distribution, or a guard's claim
+    # A state's next value, a noise's distribution, a guard's claim, or the padded blob whose real
+    # shape a count holds.
+    about: str | None = None
     initial: str | None = None  # the blob that holds a state's first value, unless that is zeros
 
     @property

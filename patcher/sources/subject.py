@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from patcher.errors import UsageError
 from patcher.graph.types import TensorType
-from patcher.report.findings import Origin
+from patcher.report.findings import Finding, Origin
 from patcher.sources.arguments import Arguments
 from patcher.sources.extras import Extension, Extra
 
@@ -24,6 +24,14 @@ class ForeignModel(nn.Module, ABC):
     @abstractmethod
     def replay(self, at: Callable[[Origin | None], None], *args: Any, **kwargs: Any) -> Any:
         """The same call in PyTorch's operators, for capture. It tells `at` where it is."""
+
+    @abstractmethod
+    def fitted(self, subject: "Subject") -> "Subject":
+        """With the branches, bounds and guards that its examples call for."""
+
+    @abstractmethod
+    def reworded(self, finding: Finding) -> Finding:
+        """For someone who has the file, and no source."""
 
 
 class Subject:
@@ -85,6 +93,11 @@ class Subject:
         wider.extensions = (*self.extensions, extension)
         wider.examples = [[*x, *(each[i] for each in values)] for i, x in enumerate(self.examples)]
         return wider
+
+    def computed_by(self, function: Callable[..., Any]) -> "Subject":
+        other = copy.copy(self)
+        other.function = function
+        return other
 
     def without(self, role: str) -> "Subject":
         """Only for calling: its examples are not cut to fit."""

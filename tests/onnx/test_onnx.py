@@ -160,5 +160,5 @@ def test_common_layers_go_to_ncnn_with_dynamic_sizes(cli):
 
 
 def test_an_operator_that_cannot_be_read_is_named(cli):
-    save(Fn(lambda x: x.multinomial(3, True)), "net.onnx", torch.ones(2, 9))
-    assert "Multinomial cannot be read" in cli("convert", "net.onnx", status=1).stdout
+    save(Fn(torch.det), "net.onnx", torch.randn(9, 9))
+    assert "Det cannot be read" in cli("convert", "net.onnx", status=1).stdout

@@ -11,7 +11,6 @@ from torch import Tensor
 from patcher.onnx.operators.matrices import linear
 from patcher.onnx.operators.registry import Reader, reader_of
 from patcher.onnx.steps import Plan, Step
-from patcher.onnx.values import known
 
 _LINEAR = "linear"
 
@@ -47,14 +46,8 @@ def _is_layer(step: Step, plan: Plan) -> bool:
     if weight.ndim != 2 or not weight.is_floating_point():
         return False
     step.operator, step.reader = _LINEAR, Reader(linear)
-    step.inputs[1] = _constant(plan, weight.T)
+    step.inputs[1] = plan.add_constant(weight.T)
     return True
-
-
-def _constant(plan: Plan, x: Tensor) -> ir.Value:
-    value = ir.Value()
-    plan.constants[value] = known(x)
-    return value
 
 
 class _Folder:
@@ -100,7 +93,7 @@ class _Folder:
         if before and affine.gain == 1 and before.bias == 0 and before.gain != 0:
             shift = self._makers[conv.inputs[0]]
             shift.operator, shift.reader = "Add", reader_of("Add")
-            shift.inputs = [before.source, _constant(self._plan, affine.bias / before.gain)]
+            shift.inputs = [before.source, self._plan.add_constant(affine.bias / before.gain)]
             self._set_weights(conv, weight * before.gain.item(), bias)
         return False
 
@@ -121,6 +114,8 @@ class _Folder:
             return None
         source, one, zero = step.inputs[place], torch.ones(()), torch.zeros(())
         match step.operator, place:
+            case "Identity", 0:
+                return _Affine(source, one, zero)
             case "Add", _:
                 return _Affine(source, one, given[0])
             case "Sub", 0:
@@ -144,4 +139,4 @@ class _Folder:
 
     def _set_weights(self, layer: Step, weight: Tensor, bias: Tensor) -> None:
         tensors = [weight, bias] if bias.any() else [weight]
-        layer.inputs[1:] = [_constant(self._plan, x) for x in tensors]
+        layer.inputs[1:] = [self._plan.add_constant(x) for x in tensors]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed
+from patcher.onnx.choices import RUN, assume
 from patcher.onnx.operators.registry import reads
-from patcher.onnx.values import as_tensor, known
+from patcher.onnx.values import as_tensor, is_known, known
 
 Body = Callable[..., tuple[Any, ...]]
 
@@ -18,9 +19,35 @@ _MOST_TURNS = 10_000  # each is written out
 _LIMITS = f"a count that is fixed, and at most {_MOST_TURNS:,}"
 
 
-@reads("If", limits="on an input's values, only the example's branch")
+@reads("If", chooses=True, limits="on a flag or between two shapes, only the example's branch")
 def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> Any:
-    return then_branch() if condition else else_branch()
+    if not (run := RUN.get()):
+        return then_branch() if condition else else_branch()
+    site, chosen = run.site(), run.choices.branches
+    if run.is_trial and not is_known(condition) and site not in chosen:
+        is_switch = site[0] in run.choices.switches
+        chosen[site] = (
+            bool(condition) if is_switch or not _agree(then_branch, else_branch) else None
+        )
+    if site not in chosen:
+        return then_branch() if condition else else_branch()
+    if (is_then := chosen[site]) is None:
+        pairs = zip(then_branch(), else_branch(), strict=True)
+        return tuple(torch.where(condition.reshape(()), *map(as_tensor, pair)) for pair in pairs)
+    assume(f"a condition stays {str(is_then).lower()}", condition != is_then)
+    return then_branch() if is_then else else_branch()
+
+
+def _agree(*branches: Body) -> bool:
+    """Whether both can run, and give tensors of the same shapes."""
+    token = RUN.set(None)  # so that the attempt chooses nothing
+    try:
+        first, second = ([x.size() for x in each()] for each in branches)
+    except Exception:
+        return False
+    finally:
+        RUN.reset(token)
+    return first == second
 
 
 def _require_fixed(turns: Any) -> None:
@@ -33,7 +60,7 @@ def _stacked(turns: Sequence[Sequence[Any]]) -> list[Tensor]:
 
 
 @reads("Loop", limits=_LIMITS)
-def loop(most: int | None = None, go_on: Any = None, *state: Any, body: Body) -> Any:
+def loop(most: int | None = None, go_on: Any = None, *state: Any, body: Body, outputs: int) -> Any:
     _require_fixed(most)
     is_counted, collected = go_on is None, []
     go_on = known(torch.tensor(True)) if is_counted else go_on
@@ -45,6 +72,8 @@ def loop(most: int | None = None, go_on: Any = None, *state: Any, body: Body) ->
         go_on, *results = body(known(torch.tensor(turn)), go_on, *state)
         collected.append(results[len(state) :])
         state = tuple(results[: len(state)])
+    if not collected and outputs > len(state):
+        raise Unsupported("it takes no turn, and ncnn has no empty tensors")
     return *state, *_stacked(collected)
 
 

@@ -1,13 +1,16 @@
 """Constants, ranges, shapes and noise."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from patcher.graph.sizes import is_fixed
+from patcher.onnx.choices import bounded
 from patcher.onnx.operators.registry import reads
-from patcher.onnx.values import from_numbers, known, torch_dtype
+from patcher.onnx.padded import Count, Padded
+from patcher.onnx.values import as_number, as_tensor, from_numbers, is_known, known, torch_dtype
 
 _NOISE: dict[str, Any] = {"is_random": True, "no_effect": ["seed", "dtype"]}
 
@@ -33,24 +36,35 @@ def constant_of_shape(shape: list[int], *, value: Tensor | None = None) -> Tenso
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape)
 
 
-@reads("Shape")
+@reads("Shape", takes_padded=True)
 def shape_of(x: Any, *, start: int = 0, end: int | None = None) -> Any:
     return from_numbers(list(x.shape[start:end]))
 
 
-@reads("Size")
+@reads("Size", takes_padded=True)
 def size_of(x: Any) -> Any:
-    return from_numbers(x.numel() if isinstance(x, Tensor) else x.size)
+    if isinstance(x, Padded):
+        elements: Any = math.prod(getattr(size, "value", size) for size in x.shape)
+        return from_numbers(Count(elements, x.data.numel()))
+    return from_numbers(math.prod(x.shape))
 
 
-@reads("Range", no_effect=["stash_type"])
-def number_range(start: float, limit: float, delta: float) -> Tensor:
-    bounds: Any = start, limit, delta
+@reads("Range", no_effect=["stash_type"], chooses=True, limits="as long as the examples suggest")
+def number_range(*operands: Any) -> Any:
+    def length() -> Tensor:
+        start, limit, delta = (as_tensor(x).reshape(()) for x in operands)
+        is_whole = not start.is_floating_point() and is_known(operands[2]) and delta == 1
+        return (limit - start if is_whole else -((start - limit) // delta)).long().clamp(min=0)
+
+    if count := bounded(length, not is_known(*operands)):
+        start, _, delta = (as_tensor(x).reshape(()) for x in operands)
+        return Padded(torch.arange(count.bound) * delta + start, {0: count})
+    start, limit, delta = bounds = [as_number(x) for x in operands]
     if all(isinstance(n, int | torch.SymInt) for n in bounds):
         is_empty = is_fixed(*bounds) and (limit - start) * delta <= 0
         return torch.arange(0) if is_empty else torch.arange(*bounds)
-    count = ((limit - start) / delta).__ceil__()
-    return torch.arange(max(count, 0) if is_fixed(count) else count).float() * delta + start
+    steps = math.ceil((limit - start) / delta)
+    return torch.arange(max(steps, 0) if is_fixed(steps) else steps).float() * delta + start
 
 
 @reads("EyeLike")
@@ -83,3 +97,11 @@ def uniform_like(x: Tensor, *, low: float, high: float) -> Tensor:
 @reads("Bernoulli", is_random=True, no_effect=["seed"])
 def bernoulli(x: Tensor, *, dtype: int | None = None) -> Tensor:
     return (torch.rand(x.shape) < x).to(torch_dtype(dtype) if dtype else x.dtype)
+
+
+@reads("Multinomial", is_random=True, no_effect=["seed"])
+def multinomial(logits: Tensor, *, dtype: int, sample_size: int) -> Tensor:
+    edges = logits.softmax(1).cumsum(1)[:, None, :-1]
+    return (
+        (edges <= torch.rand(logits.shape[0], sample_size)[..., None]).sum(2).to(torch_dtype(dtype))
+    )

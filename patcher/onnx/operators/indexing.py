@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.graph.sizes import is_one, same_sizes
 from patcher.onnx.operators.registry import choose, reads
 from patcher.onnx.values import Sizes, as_tensor, is_known
 
@@ -15,7 +16,7 @@ _REDUCTIONS = {
 }  # fmt: skip
 
 
-def _from_start(places: Tensor, size: int) -> Tensor:
+def from_start(places: Tensor, size: Any) -> Tensor:
     if is_known(places) and not (places < 0).any():
         return places.long()
     return places.long() + (places < 0) * size
@@ -32,14 +33,9 @@ def gather(x: Tensor, places: Any, *, axis: int) -> Tensor:
     return x[(slice(None),) * (axis % x.ndim) + (places.long(),)]
 
 
-@reads("ai.onnx.ml.ArrayFeatureExtractor")
-def features(x: Tensor, places: Tensor) -> Tensor:
-    return torch.atleast_2d(x)[..., places.flatten()]
-
-
 @reads("GatherElements")
 def gather_elements(x: Tensor, places: Tensor, *, axis: int) -> Tensor:
-    return x.gather(axis, _from_start(places, x.shape[axis]))
+    return x.gather(axis, from_start(places, x.shape[axis]))
 
 
 @reads("GatherND")
@@ -64,7 +60,7 @@ def _scatter(x: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: s
 def scatter_elements(
     x: Tensor, places: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
-    return _scatter(x, axis, _from_start(places, x.shape[axis]), updates, reduction)
+    return _scatter(x, axis, from_start(places, x.shape[axis]), updates, reduction)
 
 
 @reads("ScatterND")
@@ -74,11 +70,36 @@ def scatter_nd(x: Tensor, places: Tensor, updates: Tensor, *, reduction: str = "
         return x.index_put(columns, updates, accumulate=reduction == "add")
     flat = torch.tensor(0)
     for column, size in zip(columns, x.shape, strict=False):
-        flat = flat * size + _from_start(column, size)
+        flat = flat * size + from_start(column, size)
     width = math.prod(x.shape[len(columns) :])
     rows = flat.reshape(-1, 1).expand(-1, width)
     written = _scatter(x.reshape(-1, width), 0, rows, updates.reshape(-1, width), reduction)
     return written.reshape(x.shape)
+
+
+def assign_to_grid(
+    counting: list[bool], x: Tensor, places: Any, updates: Tensor, *vectors: Any
+) -> Tensor:
+    """ScatterND, whose places are `vectors` broadcast. Those that are `counting` are 0, 1, 2..."""
+    depth = places.ndim - 1
+    is_grid = len(vectors) == depth and all(
+        is_one(size) or depth - vector.ndim + place == axis
+        for axis, vector in enumerate(vectors)
+        for place, size in enumerate(vector.shape)
+    )
+    partly = [
+        axis
+        for axis, vector in enumerate(vectors)
+        if not same_sizes([math.prod(vector.shape)], places.shape[axis : axis + 1])
+        or not (counting[axis] and same_sizes(places.shape[axis : axis + 1], [x.shape[axis]]))
+    ]
+    if not is_grid or len(partly) != 1:
+        return scatter_nd(x, as_tensor(places), updates)
+    axis, vector = partly[0], vectors[partly[0]]
+    if is_one(places.shape[axis]) and (isinstance(vector, Sizes) or is_known(vector)):
+        return x.select_scatter(updates.squeeze(axis), axis, vector.item())
+    chosen = from_start(as_tensor(vector), x.shape[axis]).flatten().expand(places.shape[axis])
+    return x.index_copy(axis, chosen, updates)
 
 
 @reads("TensorScatter")
@@ -97,7 +118,7 @@ def write_to_cache(
 @reads("OneHot")
 def one_hot(places: Tensor, depth: float, values: Tensor, *, axis: int) -> Tensor:
     count = torch.sym_int(depth)
-    is_hot = _from_start(places.long(), count)[..., None] == torch.arange(count)
+    is_hot = from_start(places.long(), count)[..., None] == torch.arange(count)
     return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
 
 
@@ -108,14 +129,3 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
     places = torch.where(times < lengths, lengths - 1 - times, times)
     places = places.reshape(*places.shape, *[1] * (x.ndim - 2)).expand(x.shape)
     return x.gather(0, places).movedim((0, 1), (time_axis, batch_axis))
-
-
-@reads("NonZero")
-def nonzero(x: Tensor) -> Tensor:
-    return torch.atleast_1d(x).nonzero().T
-
-
-@reads("Compress")
-def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis % x.ndim)
-    return x.narrow(axis, 0, condition.shape[0])[(slice(None),) * axis + (condition,)]

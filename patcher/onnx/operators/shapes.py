@@ -13,7 +13,7 @@ from patcher.graph.sizes import is_fixed, is_one
 from patcher.onnx.operators.registry import choose, reads
 from patcher.onnx.values import scalar_of
 
-_FAR = (1 << 31) - 1  # from here on, a slice's bound means the end
+FAR = (1 << 31) - 1  # from here on, a slice's bound means the end
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
@@ -99,8 +99,8 @@ def slice_of(
         if step < 0:
             start = max(start, -x.shape[axis]) if is_fixed(start, x.shape[axis]) else start
             x, start, end = x.flip(axis), -1 - start, -1 - end
-        first = None if is_fixed(start) and start <= -_FAR else start
-        last = None if is_fixed(end) and end >= _FAR - 1 else end
+        first = None if is_fixed(start) and start <= -FAR else start
+        last = None if is_fixed(end) and end >= FAR - 1 else end
         x = torch.ops.aten.slice(x, axis, first, last, abs(step))
     return x
 

@@ -1,0 +1,61 @@
+"""Makes a file's choices, by running it on the examples."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from patcher.errors import ExportError
+from patcher.onnx.choices import Choices
+from patcher.onnx.replay import replay
+from patcher.onnx.steps import Plan, Step
+
+Sources = frozenset[ir.Value | None]  # the inputs whose values matter, and None for noise
+
+
+def make_choices(
+    plan: Plan, examples: Sequence[Sequence[Tensor]], dynamic_axes: Sequence[tuple[int, int]]
+) -> Choices | None:
+    """None if the file leaves nothing open."""
+    behind: dict[Any, Sources] = {value: frozenset([value]) for value in plan.inputs}
+    found = [
+        (step, sources)
+        for step, sources in _with_sources(plan, behind)
+        if step.reader and (step.reader.is_random or (step.reader.chooses and sources))
+    ]
+    if not found:
+        return None
+    switches = {step.origin for step, sources in found if not any(map(_is_float, sources))}
+    longest = max(dynamic_axes, key=lambda at: examples[0][at[0]].shape[at[1]], default=None)
+    choices = Choices(switches, longest)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        for example in examples:
+            try:
+                with choices.running(is_trial=True):
+                    replay(plan, example, lambda origin: None)
+            except ExportError:
+                raise
+            except Exception:  # capture meets it too, and says where
+                return None
+    return choices
+
+
+def _with_sources(plan: Plan, behind: dict[Any, Sources]) -> Iterator[tuple[Step, Sources]]:
+    for step in plan.steps:
+        sources: Sources = frozenset().union(*(behind.get(value, ()) for value in step.inputs))
+        yield step, sources
+        for body in step.bodies.values():
+            behind.update(dict.fromkeys(body.inputs, sources))
+            yield from _with_sources(body, behind)
+            sources = sources.union(*(behind.get(value, ()) for value in body.outputs))
+        if step.reader and step.reader.is_random:
+            sources |= {None}
+        if step.operator not in ("Shape", "Size"):
+            behind.update(dict.fromkeys(filter(None, step.outputs), sources))
+
+
+def _is_float(source: ir.Value | None) -> bool:
+    return source is None or source.dtype is None or source.dtype.is_floating_point()
