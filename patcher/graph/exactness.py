@@ -38,7 +38,7 @@ _ROUNDED_ALIKE = families(
 # These can be made to, at the price of more layers.
 _REFINABLE = families("div true_divide reciprocal log2 log10 exp2 sqrt")
 _KEEP_EXACT = MOVES | CASTS | _ROUNDED_ALIKE | _REFINABLE
-_ROUNDED_DIVISIONS = families("floor_divide remainder fmod")
+_ROUNDED_DIVISIONS = families("floor_divide remainder fmod frac")
 _EXACT_ON_WHOLE_NUMBERS = families("sum cumsum mean pow") | _ROUNDED_DIVISIONS
 _TAME_INFINITY = families("clamp clamp_min clamp_max nan_to_num isinf isfinite")
 _ROUND_INSIDE = families("grid_sampler grid_sampler_2d grid_sampler_3d")

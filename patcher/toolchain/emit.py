@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from patcher.graph.evaluate import StandIns, run_nodes
-from patcher.graph.ir import Program, constant_of, map_leaves, type_of
+from patcher.graph.ir import Program, constant_of, leaves, map_leaves, type_of
 from patcher.graph.sizes import is_fixed
 from patcher.graph.types import TensorType
 from patcher.lowering.own_operators import (
@@ -64,7 +64,7 @@ class Emitted(nn.Module):
                 return _all_in_use(node, run_recurrent(getattr(self, node.name), *args[:2]))
             if stand_in := self._stand_ins.get(node.target):
                 return stand_in(*args, **kwargs)
-            return _call(node, args, kwargs, sizes)
+            return _call(node, _with_slices_apart(node, args), kwargs, sizes)
 
         results: dict[Node, Any] = dict.fromkeys(self._program.outputs)
         for node, value in run_nodes(self._nodes, compute):
@@ -118,6 +118,14 @@ def _checked(tensor: Tensor, placeholder: Node) -> Tensor:
 def _as_blob(tensor: Tensor, wanted: TensorType) -> Tensor:
     # Lets the trace take the user's own integer or bool tensor. pnnx drops the product.
     return tensor * 1.0 if wanted.dtype == torch.float32 else tensor
+
+
+def _with_slices_apart(node: Node, args: Any) -> Any:
+    """pnnx corrupts its heap if one call reads a slice twice. It drops the clones only later."""
+    operands = [x for x in leaves(node.args) if isinstance(x, Node)]
+    if not any(x.target is aten.slice.Tensor and operands.count(x) > 1 for x in set(operands)):
+        return args
+    return map_leaves(Tensor, Tensor.clone, args)
 
 
 def _has_dynamic_mask(attention: Node) -> bool:

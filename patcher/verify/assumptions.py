@@ -1,5 +1,6 @@
 """What a captured graph takes for granted about integers: that they are exact, and in range."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -108,10 +109,14 @@ def _masks(program: Program, subject: Subject) -> dict[Node, Interval]:
 def _lookups(program: Program) -> Iterator[_Lookup]:
     for node in program.live_nodes():
         family, args = family_of(node), list[Any](node.args)
-        if family is aten.embedding:
+        if family in (aten.embedding, aten.embedding_bag, aten._embedding_bag):
             yield _Lookup(node, args[1], type_of(args[0]).shape[0], False)
         elif family in _ALONG_AN_AXIS and type_of(args[0]).shape:
             yield _Lookup(node, args[2], type_of(args[0]).shape[args[1]], False)
+        elif family is aten.index_fill and type_of(args[0]).shape:
+            yield _Lookup(node, args[2], type_of(args[0]).shape[args[1]], True)
+        elif family in (aten.take, aten.put):
+            yield _Lookup(node, args[1], math.prod(type_of(args[0]).shape), True)
         elif family is aten.one_hot and len(args) > 1:
             yield _Lookup(node, args[0], args[1], False)
         elif family in (aten.index, aten.index_put) and all(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from patcher.graph.exactness import is_float
 from patcher.graph.ir import Program, constant_of, family_of, leaves, type_of
 from patcher.graph.sizes import Binding, expression_of, substitute
 from patcher.graph.types import SYMBOLIC, TensorType
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 Interval = tuple[float, float]
 
 EXACT = 1 << 24  # float32 holds every integer up to this
+_ROOM = EXACT // 2
 ANYTHING: Interval = -math.inf, math.inf
 
 # These only move or pick the values of their first operand.
@@ -44,6 +46,7 @@ class Intervals:
         self._sizes, self._binding = program.sizes, binding
         self._known: dict[Node, Interval] = {}
         self.may_overflow: list[Node] = []
+        from_floats: set[Node] = set()  # integers of any size, which a division cannot take
         for node in program.live_nodes():
             if constant_of(node) is not None:
                 continue
@@ -52,8 +55,14 @@ class Intervals:
                 if family_of(node) in MAY_GROW:
                     self.may_overflow.append(node)
                 # What is cast from a float is exact at any size, and is given room for an offset.
-                room = EXACT // 2 if family_of(node) in MOVE else EXACT
+                room = _ROOM if family_of(node) in MOVE else EXACT
                 low, high = max(low, -room), min(high, room)
+            if is_integer(node) and max(-low, high) >= _ROOM:
+                operands = node.all_input_nodes
+                if any(x in from_floats or is_float(x) for x in operands):
+                    from_floats.add(node)
+            if _is_whole_division(node) and node.args[0] in from_floats:
+                self.may_overflow.append(node.all_input_nodes[0])
             self._known[node] = _within_dtype(node, low, high)
 
     def of(self, operand: Any) -> Interval:
@@ -118,6 +127,11 @@ class Intervals:
 def is_integer(node: Node) -> bool:
     dtype = getattr(type_of(node), "dtype", torch.float32)
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def _is_whole_division(node: Node) -> bool:
+    divides = family_of(node) in (aten.floor_divide, aten.fmod, aten.remainder, aten.div)
+    return divides and is_integer(node)
 
 
 def _dim_of(call: Node, default: int | None) -> Any:

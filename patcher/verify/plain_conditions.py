@@ -16,7 +16,7 @@ _FAR = 1 << 20
 def plain_conditions(
     conditions: Sequence[sympy.Basic], ranges: dict[sympy.Symbol, tuple[int, int | None]]
 ) -> list[sympy.Basic]:
-    """A size's lower bound in `ranges` rises to the first value that meets its own conditions."""
+    """A size's bounds in `ranges` close in on the values that meet its own conditions."""
     plain = [c for c in conditions if len(c.free_symbols) > 1]
     for symbol, (least, most) in ranges.items():
         if not (own := [c for c in conditions if c.free_symbols == {symbol}]):
@@ -26,9 +26,16 @@ def plain_conditions(
         ranges[symbol] = least, most
         tried = [*range(least, least + _SAMPLED), *range(_FAR, _FAR + _LONGEST_PERIOD)]
         valid = {n: holds(n) for n in tried if n <= (most or n)}
+        if len(own_sizes := [n for n in valid if valid[n]]) < _SAMPLED // 2 and _is_run(own_sizes):
+            ranges[symbol] = least, own_sizes[-1]
+            continue
         periodic = _as_remainder(symbol, valid)
         plain += own if periodic is None else periodic
     return plain
+
+
+def _is_run(sizes: list[int]) -> bool:
+    return bool(sizes) and sizes[-1] - sizes[0] + 1 == len(sizes)
 
 
 def _test_of(conditions: Sequence[sympy.Basic], symbol: sympy.Symbol) -> Callable[[int], bool]:

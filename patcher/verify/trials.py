@@ -105,11 +105,12 @@ class FreshTrials:
     def run(self) -> list[Trial]:
         own_shapes, is_dynamic = shapes_of(self._example.inputs), bool(self._sizes.free_symbols)
         with rolled_back(self._subject.root):
-            run = Leftovers(self._subject).run
+            leftovers = Leftovers(self._subject)
             found = [
-                self._trial("fresh inputs", own_shapes, run, on_steps=number == 1)
+                self._trial("fresh inputs", own_shapes, leftovers.run, on_steps=number == 1)
                 for number in range(FRESH_TRIALS - is_dynamic)
             ]
+            leftovers.run_while_piling_up(self._example.inputs)
             found += self._at_other_sizes() if is_dynamic else []
         if not any(found):
             finding = Finding(

@@ -56,6 +56,19 @@ def test_state_outside_the_model_is_refused_at_the_line_that_reads_it(write, ref
     assert "x + " in finding.origin.source
 
 
+def test_a_window_that_is_read_only_once_it_is_full_is_refused(refused):
+    class Window(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frames = []
+
+        def forward(self, x):
+            self.frames = [*self.frames[-39:], x]
+            return x - self.frames[0] if len(self.frames) == 40 else x
+
+    assert [finding.code for finding in refused(Window(), torch.randn(3))] == ["state"]
+
+
 def test_a_trace_cannot_carry_state():
     with pytest.raises(patcher.ExportError, match=r"error\[state\]"):
         patcher.trace(Holder(), torch.randn(3))

@@ -116,3 +116,11 @@ def test_random_chains(make_steps, converts, data):
         return x.flatten(4) if x.ndim > 5 else x
 
     converts(model, example).assert_matches(torch.randint(-40, 40, shape) / 8)
+
+
+def test_a_slice_that_one_call_reads_twice(converts):
+    def model(x):
+        part = x.relu()[:, 2:4]
+        return (part + part).reshape(1, 1, 2) @ part.reshape(1, 2, 1), torch.cat([part, part], 1)
+
+    assert converts(model, torch.randn(1, 4)).layers.count("Crop") == 1

@@ -17,6 +17,7 @@ case(
     lambda x, y: (
         (x / 255 * 255).to(torch.uint8),
         (x / 7).floor(),
+        ((x / 5).frac() * 5).long(),
         x / 255 >= 0.2,
         x * (1 / 255) >= 0.2,
         (x * (y + 1) / (y + 1)).long(),

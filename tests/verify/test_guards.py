@@ -17,6 +17,9 @@ ASSUMING = {
     "item": (lambda x: x * x.isfinite().sum().item(), SIGNED, SIGNED / SIGNED[0] / 0),
     "far clamp": (lambda x: x.clamp(max=900) if x.max() > 9 else x, SIGNED, SIGNED * 1000),
     "large integer": (lambda i: i * 40_503 % 251, IDS, IDS * 9),
+    "cast and divided": (lambda x: x.long() % 7, SIGNED * 50, SIGNED * 1e9),
+    "take": (lambda i: TABLE.take(i // 2), IDS, IDS + 20),
+    "fill": (lambda i: TABLE.index_fill(0, i // 3, 5.0), IDS, IDS * 2),
     "index from floats": (lambda x: TABLE[(x.abs() * 2).long()], SIGNED, SIGNED * 99),
 }
 
