@@ -1,4 +1,4 @@
-"""transformers: mixtures of experts, and state-space scans."""
+"""transformers: mixtures of experts, grouped heads, and state-space scans."""
 
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +67,15 @@ def dense_expert_modules(block: Any, hidden_states: Tensor) -> tuple[Tensor, Ten
         gate = block.shared_expert_gate(hidden_states).sigmoid()
         y = y + gate * block.shared_expert(hidden_states)
     return y, logits.flatten(0, -2)
+
+
+@module_patch(
+    "transformers.integrations.sdpa_attention:use_gqa_in_sdpa",
+    why="ncnn's attention takes grouped heads, so their keys need not be repeated",
+    versions=">=4.57",
+)
+def grouped_heads(*args: Any) -> bool:
+    return True
 
 
 def _in_each(function: str, families: str) -> list[str]:

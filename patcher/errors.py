@@ -1,6 +1,7 @@
 """The exceptions that users see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from patcher.report.findings import Finding
@@ -35,6 +36,15 @@ def raise_errors(report: Report) -> None:
 
 class Unsupported(PatcherError):
     """Raised by a rule to decline a call. The message is the reason that the user reads."""
+
+
+@contextmanager
+def needs_extra(name: str) -> Iterator[None]:
+    """Around the import of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise UsageError(f"this needs {error.name}: pip install 'pnnx-patcher[{name}]'") from error
 
 
 def summarize(error: BaseException) -> str:

@@ -18,9 +18,10 @@ from patcher.pipeline.preparing import Prepared
 from patcher.pipeline.writing import plan_files
 from patcher.report.findings import Finding
 from patcher.shapes.examples import subject_for
+from patcher.sources.hubs import with_prompt
 from patcher.sources.pnnx_arguments import apply_pnnx_settings, shapes_from_lists
 from patcher.sources.source import Source
-from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec
+from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Quantization
 from patcher.targets.profiles import find_targets
 from patcher.toolchain.emit import blob_inputs
 from patcher.toolchain.pnnx_runner import input_shape
@@ -57,6 +58,12 @@ def export(
     disable: Iterable[str] = (),
     target: str | Iterable[str] = (),
     state: Mapping[str, str] | None = None,
+    task: str | None = None,
+    quantize: str | None = None,
+    calibration: PathLike | Iterable[Any] | None = None,
+    max_loss: float | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
 ) -> PatchedModel:
     """Converts `model` to ncnn files beside `ptpath`, and proves that they match it.
 
@@ -71,18 +78,28 @@ def export(
         "ncnnparam": ncnnparam, "ncnnbin": ncnnbin, "ncnnpy": ncnnpy, "ptpath": ptpath,
     }  # fmt: skip
     targets = find_targets(_names(target))
-    spec = ExportSpec(bool(fp16), tolerance, timeout, _names(disable), targets, state=state or {})
+    spec = ExportSpec(
+        bool(fp16),
+        tolerance,
+        timeout,
+        _names(disable),
+        targets,
+        state=state or {},
+        task=task,
+        quantization=Quantization.of(quantize, calibration, max_loss, mean, std, task),
+    )
     notes = apply_pnnx_settings(device, _names(customop), _names(moduleop), optlevel)
     source = model if isinstance(model, Source) else Source(model, Path(ptpath).stem)
     given = {key: Path(path) for key, path in paths.items() if path is not None}
     if source.file:  # `pnnx.convert`, for which the trace is the input
         del given["ptpath"]
-    files = plan_files(Path(ptpath).parent, source.stem, given, source.file)
+    files = plan_files(Path(ptpath).parent, source.stem, given, source.file, task=task)
     # As in pnnx, real inputs win over shapes.
     shapes = shapes_from_lists(input_shapes if inputs is None else None, input_types)
     shapes2 = shapes_from_lists(input_shapes2 if inputs2 is None else None, input_types2)
     inputs = source.inputs if inputs is None else inputs
-    subject = subject_for(replace(source, inputs=inputs, inputs2=inputs2), shapes, shapes2)
+    source = replace(source, inputs=inputs, inputs2=inputs2)
+    subject = subject_for(with_prompt(source) if task else source, shapes, shapes2)
     return PatchedModel(convert(subject, spec, files, notes))
 
 

@@ -15,7 +15,8 @@ _WORDS: dict[object, str] = {_TEXT: "a string", _NUMBER: "a number", _SWITCH: "t
 # The options of the command line. The other keys are pnnx's own arguments.
 OPTIONS: dict[str, tuple[type, ...]] = {
     "model": _TEXT, "output": _TEXT, "report": _TEXT, "target": (str, list), "disable": (str, list),
-    "state": (dict,),
+    "state": (dict,), "task": _TEXT, "quantize": _TEXT, "calibration": _TEXT, "max-loss": _NUMBER,
+    "mean": (list, str, float, int), "std": (list, str, float, int),
     "limit": (dict,), "tolerance": _NUMBER, "timeout": _NUMBER, "repeat": (int,), "onnx": _SWITCH,
     "max-elements": _NUMBER, "max-rank": (int,), "trust-remote-code": _SWITCH,
 }  # fmt: skip

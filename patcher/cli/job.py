@@ -9,7 +9,7 @@ from patcher.cli.configuration import find_models, split_table
 from patcher.cli.settings import KEYS, Settings, parse_settings
 from patcher.errors import UsageError
 from patcher.sources.inputshape import SizeLimits
-from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec
+from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Quantization
 from patcher.targets.profiles import find_targets
 
 
@@ -47,6 +47,10 @@ def make_job(
         given.get("repeat", max((target.repeat for target in targets), default=0)),
         html is not None,
         _state(given.get("state", {})),
+        given.get("task"),
+        Quantization.of(
+            *map(given.get, ("quantize", "calibration", "max_loss", "mean", "std", "task"))
+        ),
     )
     switches = given.get("onnx", False), given.get("trust_remote_code", False)
     return Job(given["model"], settings, spec, output, html, *switches, name, root)

@@ -39,7 +39,21 @@ def convert(
     settings: p.Settings = None,
     output: p.Folder = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the patched model as ONNX.")] = False,
+    task: p.Task = None,
     state: p.State = None,
+    quantize: Annotated[
+        str | None, Option(metavar="int8|int4", help="Store the weights so.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="PATH", help="A folder of images or sounds, a text or an .npz.")
+    ] = None,
+    max_loss: Annotated[
+        float | None, Option(metavar="X", help="Allow X times the usual loss from quantising.")
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Of calibration images, from 0 to 1.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Of calibration images.")] = None,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,
@@ -63,6 +77,7 @@ def convert(
 def check(
     model: p.ModelOrProject = None,
     settings: p.Settings = None,
+    task: p.Task = None,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,
@@ -162,6 +177,31 @@ def run(
         from patcher.cli.run import run_script
 
         run_script(script, arguments or [], shown)
+
+
+@app.command()
+def generate(
+    stem: Annotated[str, Argument(metavar="STEM", help="Of files made with --task generate.")],
+    text: Annotated[str | None, Argument(metavar="[TEXT]")] = None,
+    audio: Annotated[Path | None, Option(metavar="FILE", help="Transcribe this sound.")] = None,
+    language: Annotated[str | None, Option(help="Of the sound. By default it is detected.")] = None,
+    max_new_tokens: Annotated[int | None, Option(metavar="N", help="By default, 400.")] = None,
+    temperature: Annotated[float | None, Option(help="Sample; 0 takes the likeliest.")] = None,
+    top_k: Annotated[int | None, Option(metavar="N", help="Sample among so many.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this probability.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Make sampling repeatable.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
+    threads: Annotated[int | None, Option(metavar="N", min=1, help="For ncnn.")] = None,
+    as_json: p.AsJson = False,
+) -> None:
+    """Stream a converted model's answer to a text, or its transcript of a sound."""
+    given = set_options(locals())
+    names = "language", "max_new_tokens", "temperature", "top_k", "top_p", "seed"
+    with Output(as_json) as shown:
+        from patcher.cli.generating import generate_text, opened
+
+        options = {name: given[name] for name in names if name in given}
+        generate_text(opened(stem, text, audio, threads), text, audio, raw, options, shown)
 
 
 @app.command()

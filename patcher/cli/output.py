@@ -22,7 +22,7 @@ _STYLES = {
     r"\berror(\[[\w-]+\]|:)|(?m:^Failed with.*)": "bold red",
     r"\bwarning\[[\w-]+\]": "bold yellow",
     r"(?m)^(Verified|No errors).*": "bold green",
-    r"(?m)^((Patched|On a phone|Targets|Wrote):|== .*)": "bold",
+    r"(?m)^((Patched|On a phone|Quantised|Targets|Wrote):|== .*)": "bold",
 }
 
 
@@ -80,6 +80,10 @@ class Output:
         else:
             self._progress = self._stderr.status(Text(name))
             self._progress.start()
+
+    def stream(self, piece: str) -> None:
+        if not self._as_json:
+            self._stdout.out(piece, end="", highlight=False)
 
     def add_report(self, report: Report) -> None:
         self._status = max(self._status, 0 if report.ok else MODEL_HAS_ERRORS)

@@ -29,6 +29,9 @@ Targets = Annotated[
 Limits = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Change a target's limit: image_width=8192.")
 ]
+Task = Annotated[
+    str | None, Option(metavar="generate", help="Export a language or speech model with its cache.")
+]
 State = Annotated[
     list[str] | None, Option(metavar="IN=OUT", help="That output is the next call's input.")
 ]

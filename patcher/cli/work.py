@@ -19,6 +19,7 @@ from patcher.shapes.diagnosis import diagnose
 from patcher.shapes.examples import subject_for, written_all
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.arrays import read_arrays
+from patcher.sources.hubs import with_prompt
 from patcher.sources.pnnx_arguments import apply_pnnx_settings
 from patcher.sources.source import Source
 from patcher.sources.subject import Subject
@@ -39,6 +40,7 @@ def _with_arrays(source: Source, job: Job) -> Source:
 
 
 def _subject(source: Source, job: Job) -> Subject:
+    source = with_prompt(source) if job.spec.task else source
     return subject_for(source, job.settings.inputshape, job.settings.inputshape2)
 
 
@@ -46,7 +48,7 @@ def convert_job(job: Job) -> Report:
     source, notes = _load(job)
     folder = job.output or (source.file.parent if source.file else Path())
     stem = job.name.replace("/", "_") or source.stem
-    files = plan_files(folder, stem, job.settings.paths, source.file, job.onnx)
+    files = plan_files(folder, stem, job.settings.paths, source.file, job.onnx, job.spec.task)
     return convert(_subject(source, job), job.spec, files, notes).report
 
 

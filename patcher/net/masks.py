@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from patcher.net.attention import mask_of
 from patcher.net.kinds import Binary, Unary, is_product, scalar_of, value_inputs
 from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
@@ -18,7 +19,6 @@ from patcher.net.net import Net, Step, chain
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
 
-_HAS_MASK = 5  # a setting of SDPA and MultiHeadAttention
 _VAST = 1000
 _ROUNDED_IN_FP16 = np.array([2048.25], np.float32)
 _FLOOR: list[Step] = [
@@ -61,8 +61,7 @@ def floor_masks(net: Net, in_fp32: Collection[str]) -> Net:
 
 
 def _mask_of(layer: Layer) -> str:
-    is_attention = layer.kind in ("MultiHeadAttention", "SDPA") and layer.setting(_HAS_MASK)
-    return layer.inputs[-1] if is_attention or layer.kind == "Softmax" else ""
+    return layer.inputs[0] if layer.kind == "Softmax" else mask_of(layer)
 
 
 def _vast_blobs(net: Net) -> set[str]:

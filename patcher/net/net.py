@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from patcher.net.layers import Layer, as_text, read_layers
@@ -51,6 +52,15 @@ class Net:
 
     def readers_of(self, layer: Layer) -> list[Layer]:
         return [self._readers[blob] for blob in layer.outputs if blob in self._readers]
+
+    def offsets_of(self, layer: Layer) -> list[int]:
+        """Where in the .bin the values of each of its weights start."""
+        earlier = takewhile(lambda other: other is not layer, self)
+        end, offsets = sum(w.stored_bytes for other in earlier for w in other.weights), []
+        for weight in layer.weights:
+            offsets.append(end + weight.tag_bytes)
+            end += weight.stored_bytes
+        return offsets
 
     def rewritten(self, change: Callable[[Layer], Iterable[Layer]]) -> "Net":
         """With each layer replaced by those that `change` gives for it."""

@@ -9,12 +9,14 @@ from patcher.net.kinds import SOURCES, Shapes, multiply_adds
 from patcher.net.layers import Layer
 from patcher.net.masks import floor_masks
 from patcher.net.net import Net, fed_through
+from patcher.net.requantizing import join_int8_convolutions
 from patcher.net.weights import Weight
 
 FEATURE_MASK = 31
+FP32_SUMS = 1  # of values that are stored in fp16
 _NO_VULKAN = 16
 # No fp16, no bf16 and no Vulkan: on a GPU, ncnn never converts between two layers.
-_FP32_ON_THE_CPU = 1 | 2 | 4 | _NO_VULKAN
+FP32_ON_THE_CPU = FP32_SUMS | 2 | 4 | _NO_VULKAN
 # ncnn does not convert for a masked layer either. It does for an unmasked one that has no fp16
 # form, and a Tile with no settings is such a layer that does nothing else.
 _CAST = "Tile", {FEATURE_MASK: _NO_VULKAN}
@@ -27,31 +29,73 @@ class Reason:
     text: str
     is_unusual: bool = False  # the model has a value that fp16 cannot hold
     is_measured: bool = False  # a run failed without it
+    rounds_weights: bool = False  # only its sums need fp32, so the file may still hold fp16
+
+
+Place = tuple[str, int]  # a layer, and one of its weights
+
+
+@dataclass(frozen=True)
+class RowsInFile:
+    """What turns a quantised matrix back into rows, as `Table` has it."""
+
+    scales: Place
+    block: int
+    row_factors: Place | None
+    column_factors: Place | None
+
+
+@dataclass(frozen=True)
+class Form:
+    """Layers that do one float layer's work in fewer bits. One of them has its name."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    rows: RowsInFile | None = None
+    slowness: float = 0  # from 0 for the fastest form to 1 for float
+    stand_in: Layer | None = None  # gives the same results, and sooner
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(weight.stored_bytes for layer in self.layers for weight in layer.weights)
 
 
 @dataclass(frozen=True)
 class Precision:
     fp16_weights: bool
     in_fp32: Mapping[str, Reason] = field(default_factory=dict)  # by layer
+    quantized: Mapping[str, Form] = field(default_factory=dict)
 
     def keeping(self, layers: Mapping[str, Reason]) -> "Precision":
         return replace(self, in_fp32={**layers, **self.in_fp32})
 
+    def may_quantize(self, layer: str) -> bool:
+        """A layer that is in fp32 only for its sums may be: int8 sums are exact."""
+        why = self.in_fp32.get(layer)
+        return layer not in self.quantized and (why is None or why.is_measured)
+
+    def stores_fp16(self, layer: str) -> bool:
+        why = self.in_fp32.get(layer)
+        return self.fp16_weights and (why is None or why.rounds_weights)
+
     def applied_to(self, net: Net) -> Net:
-        net = floor_masks(net, self.in_fp32)
-        masked = _with_feeders(net, set(self.in_fp32))
+        forms = {name: form.layers for name, form in self.quantized.items()}
+        parts = {x.name for name in forms.keys() & self.in_fp32.keys() for x in forms[name]}
+        net = floor_masks(net.rewritten(lambda x: forms.get(x.name, [x])), self.in_fp32)
+        masked = _with_feeders(net, parts.union(self.in_fp32))
 
         def change(layer: Layer) -> list[Layer]:
-            if layer.name not in masked:
-                weights = tuple(w.in_fp16() if self.fp16_weights else w for w in layer.weights)
-                return [replace(layer, weights=weights)]
-            if layer.kind == "Embed":  # it has only an fp32 form
+            is_feeder = layer.name in masked and layer.name not in self.in_fp32
+            if self.stores_fp16(layer.name) and not is_feeder:
+                layer = replace(layer, weights=tuple(w.in_fp16() for w in layer.weights))
+            if layer.name not in masked or layer.kind == "Embed":  # which has only an fp32 form
                 return [layer]
-            layer = replace(layer, settings={**layer.settings, FEATURE_MASK: str(_FP32_ON_THE_CPU)})
+            mask = str(layer.setting(FEATURE_MASK) | FP32_ON_THE_CPU)
+            layer = replace(layer, settings={**layer.settings, FEATURE_MASK: mask})
             borders = [blob for blob in layer.inputs if not _is_fp32(net.writers[blob], masked)]
             return fed_through(layer, borders, "fp32", _CAST)
 
-        return net.rewritten(change)
+        return join_int8_convolutions(net.rewritten(change))
 
     def fp16_share(self, net: Net, shapes: Shapes) -> float:
         """Of the multiply-adds."""
@@ -60,13 +104,13 @@ class Precision:
 
 
 def constant_in_fp32(name: str, values: np.ndarray) -> Layer:
-    settings = {0: str(values.size), FEATURE_MASK: str(_FP32_ON_THE_CPU)}
+    settings = {0: str(values.size), FEATURE_MASK: str(FP32_ON_THE_CPU)}
     return Layer("MemoryData", name, (), (name,), settings, (Weight.of(values),))
 
 
 def may_use_fp16(layer: Layer) -> bool:
     """Whether the layer computes in fp16 under ncnn's default options, on ARM or on Vulkan."""
-    return FEATURE_MASK not in layer.settings and layer.kind not in (*SOURCES, "Embed")
+    return layer.setting(FEATURE_MASK) in (0, FP32_SUMS) and layer.kind not in (*SOURCES, "Embed")
 
 
 def _is_fp32(writer: Layer, masked: set[str]) -> bool:

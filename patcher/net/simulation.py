@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from patcher.net.attention import spell_out_scores, split_attention
 from patcher.net.kinds import MOVE_VALUES, depth_of, is_product, scalar_of, value_inputs
 from patcher.net.layers import Layer
 from patcher.net.net import Net, Step, chain, fed_through
-from patcher.net.precision import may_use_fp16
+from patcher.net.precision import FEATURE_MASK, FP32_SUMS, may_use_fp16
 
 _ROUND: list[Step] = [("Cast", {0: 1, 1: 2}), ("Cast", {0: 2, 1: 1})]
 _USUAL_DEPTH = 64  # of a product of two computed matrices: the width of an attention head
@@ -17,6 +18,9 @@ _FP32_LARGEST = 3.4e38  # stands in for an infinite scalar, which a .param canno
 
 def simulate_fp16(net: Net) -> Net:
     """Every blob keeps its name. Those that fp16 layers read or write are rounded."""
+    # The softmax magnifies the error of a large score, so attention rounds at each of its steps.
+    for expand in (split_attention, spell_out_scores):
+        net = net.rewritten(lambda x, expand=expand: expand(x) if may_use_fp16(x) else [x])  # type: ignore[misc]
 
     def change(layer: Layer) -> list[Layer]:
         if not may_use_fp16(layer):
@@ -65,7 +69,7 @@ def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
     the result's size, and is zero where the sums are exact.
     """
     gain = math.hypot(math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2), _winograd_gain(layer))
-    if not is_product(layer) or gain <= 1:
+    if not is_product(layer) or gain <= 1 or layer.setting(FEATURE_MASK) & FP32_SUMS:
         return chain("round", raw, result, _ROUND, layer.origin)
     plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")
     weighted_sum = {0: "1", -23301: f"2,{1 - gain:e},{gain:e}"}

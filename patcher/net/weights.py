@@ -57,6 +57,15 @@ class Weight:
     def values(self) -> np.ndarray:
         return np.asarray(self.load())
 
+    @property
+    def tag_bytes(self) -> int:
+        return _ALIGNMENT if self.slot.is_tagged else 0
+
+    @property
+    def stored_bytes(self) -> int:
+        size = self.slot.count * self.dtype.itemsize
+        return self.tag_bytes + size + -size % _ALIGNMENT
+
     def in_fp16(self) -> "Weight":
         """Rounded to nearest when it is written, if ncnn lets this array be fp16."""
         return replace(self, dtype=FP16) if self.slot.is_tagged and self.dtype == FP32 else self

@@ -11,11 +11,13 @@ from patcher.pipeline.model_targets import check_targets, check_targets_and_writ
 from patcher.pipeline.preparing import output_names, prove_in_torch
 from patcher.pipeline.reporting import reporting
 from patcher.report.summary import Report
-from patcher.sources.spec import ExportSpec
+from patcher.sources.spec import GENERATE, ExportSpec
 from patcher.sources.subject import Subject
 from patcher.targets.half_precision import risk_findings, weight_risks
 from patcher.targets.registry import chosen_targets
 from patcher.targets.target import ModelForms, Target
+from patcher.tasks.forward import entry_points
+from patcher.tasks.generate.task import Generating
 from patcher.toolchain.files import scratch_folder
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import FreshTrials, example_trials
@@ -31,12 +33,16 @@ def check_model(subject: Subject, spec: ExportSpec) -> Report:
             with scratch_folder(0) as scratch:
                 _check_onnx_file(subject, targets, spec, scratch, report)
             return report
-        prepared = prove_in_torch(subject, spec, report)
-        risks = weight_risks(prepared.program) if spec.fp16 else []
-        report.findings += risk_findings(risks, "`convert` keeps its layer in fp32")
-        if targets:
-            with scratch_folder(0) as scratch:
-                check_targets_and_write_onnx(prepared, targets, spec, scratch, None, report)
+        is_generator = spec.task == GENERATE
+        for entry in (
+            Generating(subject, report).entry_points() if is_generator else entry_points(subject)
+        ):
+            prepared = prove_in_torch(entry.subject, entry.adjusted(spec), report)
+            risks = weight_risks(prepared.program) if spec.fp16 else []
+            report.findings += risk_findings(risks, "`convert` keeps its layer in fp32")
+            if targets:
+                with scratch_folder(0) as scratch:
+                    check_targets_and_write_onnx(prepared, targets, spec, scratch, None, report)
     return report
 
 

@@ -8,20 +8,23 @@ from typing import Any
 from patcher.errors import ExportError
 from patcher.net.passes import optimise
 from patcher.pipeline.blob_roles import with_initial_states
+from patcher.pipeline.generating import bundle_generator
 from patcher.pipeline.model_targets import check_targets_and_write_onnx
 from patcher.pipeline.precision import choose_precision, stock_fp16_findings
 from patcher.pipeline.preparing import Prepared, capture_and_lower, prove_in_torch
 from patcher.pipeline.proving import prove, proved_sizes
+from patcher.pipeline.quantized_files import check_calibration, quantized_alone, ready_to_quantize
 from patcher.pipeline.reporting import reporting
 from patcher.pipeline.through_pnnx import through_pnnx
-from patcher.pipeline.writing import ONNX, Proved, write
+from patcher.pipeline.writing import ONNX, Proved, bundle_of, write
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
-from patcher.sources.spec import ExportSpec
+from patcher.sources.spec import GENERATE, ExportSpec
 from patcher.sources.subject import Subject
 from patcher.targets.registry import export_targets
 from patcher.tasks.entry_point import EntryPoint
 from patcher.tasks.forward import entry_points
+from patcher.tasks.generate.task import Generating
 from patcher.toolchain.emit import trace_program
 from patcher.toolchain.files import scratch_folder
 from patcher.verify.calls import run_of_calls
@@ -43,31 +46,45 @@ def convert(
     """Writes to `destinations` only once ncnn has matched the model."""
     with reporting(subject, spec) as report, scratch_folder(0) as scratch:
         report.findings += notes
-        graphs = [
-            _convert_entry(entry, spec, destinations, scratch / entry.name, report)
-            for entry in entry_points(subject)
-        ]
+        if wanted := spec.quantization:
+            check_calibration(subject, wanted)
+        task = Generating(subject, report) if spec.task == GENERATE else None
+        graphs = {
+            entry.name: _convert_entry(entry, spec, destinations, scratch / entry.name, report)
+            for entry in (task.entry_points() if task else entry_points(subject))
+        }
+        first = next(iter(graphs.values()))
+        if task:
+            bundle = bundle_generator(task, graphs, spec, scratch, report)
+        else:
+            bundle = bundle_of(
+                quantized_alone(first, wanted, spec, report) if wanted else first, destinations
+            )
         if destinations:
-            write(graphs, destinations, spec, report)
-    return Converted(graphs[0].built.prepared, report)
+            write(bundle, destinations, spec, report)
+    return Converted(first.built.prepared, report)
 
 
 def _convert_entry(
     entry: EntryPoint, spec: ExportSpec, destinations: Destinations, folder: Path, report: Report
 ) -> Proved:
-    targets = export_targets(spec)
+    targets, spec = export_targets(spec), entry.adjusted(spec)
     lowered = capture_and_lower(entry.subject, spec, report)
     built = through_pnnx(lowered, spec, destinations, folder, report)
     onnx_files = check_targets_and_write_onnx(
         built.prepared, targets, spec, folder, destinations.get(ONNX), report
     )
     built = replace(built, net=optimise(with_initial_states(built.net, built.prepared.subject)))
+    built = replace(
+        built, net=ready_to_quantize(built) if spec.quantization else entry.in_float(built.net)
+    )
     choice = choose_precision(built, targets, spec)
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
     _prove_state(built.prepared, choice.runs, spec, report)
     choice.describe_in(report)
     valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
-    return Proved(built, choice.runs.files, valid, choice.has_fp16, onnx_files)
+    manifest = replace(built.manifest(valid), fp16=choice.has_fp16)
+    return Proved(built, choice.precision, choice.runs.files, manifest, onnx_files)
 
 
 def _prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report) -> None:

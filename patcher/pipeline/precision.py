@@ -14,6 +14,7 @@ from patcher.net.grids import has_unsafe_grid
 from patcher.net.limits import weight_problem
 from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
+from patcher.net.quantizing.own_scales import forms_with_own_scales
 from patcher.net.simulation import simulate_fp16
 from patcher.net.survey import shapes_in
 from patcher.pipeline.through_pnnx import Built
@@ -24,6 +25,7 @@ from patcher.sources.spec import FP16_TOLERANCE, ExportSpec
 from patcher.targets.target import Target
 from patcher.toolchain.ncnn_runner import Backend
 from patcher.verify.runs import Requirement, Runs
+from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial
 
 _SIMULATION = "a simulation of fp16"
@@ -43,7 +45,7 @@ class Choice:
     def has_fp16(self) -> bool:
         """False too if every layer that could store fp16 is kept in fp32."""
         able = {x.name for x in self.built.net if any(w.slot.is_tagged for w in x.weights)}
-        return self.precision.fp16_weights and not (able and able <= self.precision.in_fp32.keys())
+        return any(map(self.precision.stores_fp16, able)) if able else self.precision.fp16_weights
 
     def describe_in(self, report: Report) -> None:
         """Once the targets have had their say."""
@@ -55,11 +57,14 @@ class Choice:
             net = net.with_origins(layer_origins(net.layers, survey, program, example.inputs))
             share = self.precision.fp16_share(net, shapes_in(survey))
         layers = [layer for layer in net if layer.name in kept]
+        listed = [KeptLayer(x.name, x.kind, x.origin.place, kept[x.name].text) for x in layers]
+        earlier = report.precision or PrecisionSummary(1, [], 0, "")  # of another graph
+        error = max(earlier.predicted_error, self.predicted_error)
         report.precision = PrecisionSummary(
-            share,
-            [KeptLayer(x.name, x.kind, x.origin.place, kept[x.name].text) for x in layers],
-            self.predicted_error,
-            _evidence(self.predicted_error, report),
+            min(earlier.fp16_share, share),
+            earlier.in_fp32 + listed,
+            error,
+            _evidence(error, report),
         )
         report.findings += merge_repeats(
             Finding(
@@ -76,17 +81,30 @@ class Choice:
 
 def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
-    tests, prediction = built.prepared.tests, _prediction(built, spec)
-    requirements = [prediction, *(r for target in targets for r in target.requirements(tests))]
+    # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
+    choice, is_met = _choice(
+        built, replace(built.prepared.tests, floats_may_jump=False), targets, spec
+    )
+    if is_met:
+        return choice
+    shutil.rmtree(choice.runs.files.folder)
+    return _choice(built, built.prepared.tests, targets, spec)[0]
+
+
+def _choice(
+    built: Built, tests: TestSet, targets: Sequence[Target], spec: ExportSpec
+) -> tuple[Choice, bool]:
+    prediction = _prediction(tests, spec)
+    requirements = [r for target in targets for r in target.requirements(tests)]
     if spec.fp16:  # rounded weights alone can tip a choice between near-equal values
         requirements.append(replace(prediction, backend=Backend()))
-    precision = Precision(spec.fp16, _always_in_fp32(built))
+    precision = Precision(spec.fp16, _always_in_fp32(built), forms_with_own_scales(built.net))
     for round_number in count(1):
         spec.on_step("Predicting the error in fp16")
         with _trying(built, precision, prediction) as simulated:
             failing, error = _failing(simulated, prediction)
         runs, unmet = built.written(precision.applied_to(built.net)), prediction
-        for requirement in requirements[1:]:
+        for requirement in requirements:
             if not failing:
                 spec.on_step(f"Running in {requirement.backend.name}")
                 unmet, (failing, _) = requirement, _failing(runs, requirement)
@@ -96,14 +114,16 @@ def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) 
             break
         shutil.rmtree(runs.files.folder)
         precision = better
-    return Choice(built, precision, runs, error)
+    return Choice(built, precision, runs, error), not failing
 
 
 def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:
     """What would go wrong on a phone with pnnx's net as it is."""
     advice = "`patcher.export` writes files that need no such care"
     findings = []
-    if _failing(built.written(simulate_fp16(built.net)), _prediction(built, spec))[0]:
+    if _failing(built.written(simulate_fp16(built.net)), _prediction(built.prepared.tests, spec))[
+        0
+    ]:
         message = "on ARM and on Vulkan ncnn computes in fp16, which would spoil the result"
         switches = "turn off opt.use_fp16_packed, use_fp16_storage and use_fp16_arithmetic"
         why = f"predicted by {_SIMULATION}"
@@ -114,10 +134,10 @@ def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:
     return findings
 
 
-def _prediction(built: Built, spec: ExportSpec) -> Requirement:
+def _prediction(tests: TestSet, spec: ExportSpec) -> Requirement:
     """A tighter tolerance is a question about the files on this CPU, and the proof answers it."""
     tolerance = max(spec.tolerance_for(True), FP16_TOLERANCE)
-    return Requirement(Backend(_SIMULATION), built.prepared.tests, tolerance)
+    return Requirement(Backend(_SIMULATION), tests, tolerance)
 
 
 def _always_in_fp32(built: Built) -> dict[str, Reason]:
@@ -167,11 +187,16 @@ def _mended(
         with _trying(built, candidate, unmet) as runs:
             return not _failing(runs, strict)[0]
 
-    why = Reason(f"in {name}, the error is too large without it", is_measured=True)
-    with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
-        if _failing(full, replace(strict, tolerance=unmet.tolerance))[0]:
-            return None
-        exact = full.runner().survey(trials[0].arrays)
+    for rounds_weights in (True, False) if precision.fp16_weights else (False,):
+        text = f"in {name}, the error is too large without it"
+        why = Reason(text, is_measured=True, rounds_weights=rounds_weights)
+        with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
+            enough = strict if rounds_weights else replace(strict, tolerance=unmet.tolerance)
+            if not _failing(full, enough)[0]:
+                exact = full.runner().survey(trials[0].arrays)
+                break
+    else:
+        return None
     wider = precision.keeping(search.out_of_range(net, exact))
     if wider != precision and passes(wider):
         return wider

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,39 +10,64 @@ from typing import Any
 import torch
 
 from patcher.errors import UsageError
+from patcher.net.precision import Precision
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.summary import Report
-from patcher.runtime.manifest import SUFFIX
-from patcher.sources.spec import ExportSpec
+from patcher.runtime.manifest import SUFFIX, Manifest
+from patcher.sources.spec import GENERATE, ExportSpec
 from patcher.sources.subject import shapes_of
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.files import publish, require_writable
 from patcher.toolchain.ncnn_files import MANIFEST_NAME, NcnnFiles
 from patcher.toolchain.pnnx_runner import NCNN_FILES, SIDE_FILES, TRACE, relative
-from patcher.verify.size_conditions import ValidSizes
 
 MANIFEST, ONNX = "manifest", "onnx"
+GENERATOR_FILES = {
+    "encoderparam": "_encoder.ncnn.param",
+    "encoderbin": "_encoder.ncnn.bin",
+    "tokenizer": ".tokenizer.json",
+    "features": ".features.json",
+}
 _SCRIPTS = NCNN_FILES["ncnnpy"], SIDE_FILES["pnnxpy"]
-_SCRATCH_NAMES = {**pnnx_runner.SCRATCH_NAMES, MANIFEST: MANIFEST_NAME, "ptpath": TRACE}
+_SCRATCH_NAMES = {**pnnx_runner.SCRATCH_NAMES, "ptpath": TRACE}
 
 
 @dataclass(frozen=True)
 class Proved:
-    """An entry point's files, which are written byte for byte as they are."""
+    """An entry point whose files have matched the model."""
 
     built: Built
+    precision: Precision
     files: NcnnFiles
-    valid: ValidSizes
-    has_fp16: bool
+    manifest: Manifest
     onnx_files: Mapping[Path, Path]  # by destination
 
 
+@dataclass(frozen=True)
+class Bundle:
+    """All that an export writes, byte for byte as it is."""
+
+    manifest: Manifest
+    files: Mapping[str, Path]  # by the keys of `plan_files`
+    trials: Sequence[Sequence[torch.Tensor]]
+    onnx_files: Mapping[Path, Path] = field(default_factory=dict)
+
+
 def plan_files(
-    folder: Path, stem: str, given: Mapping[str, Path], keep: Path | None, onnx: bool = False
+    folder: Path,
+    stem: str,
+    given: Mapping[str, Path],
+    keep: Path | None,
+    onnx: bool = False,
+    task: str | None = None,
 ) -> dict[str, Path]:
     """Where each file will go, under pnnx's names. `keep` is a file that must not be among them."""
     stem = stem.replace("-", "_")
     suffixes = {**NCNN_FILES, MANIFEST: SUFFIX, **({ONNX: ".patched.onnx"} if onnx else {})}
+    if task == GENERATE:
+        suffixes |= GENERATOR_FILES
+        for key in (given.keys() | {ONNX} & suffixes.keys()) - {"ncnnparam", "ncnnbin", "ptpath"}:
+            raise UsageError(f"task=generate writes only ncnn's files, and no {key}")
     if "pnnxpy" in given:  # the script reads the weights
         suffixes["pnnxbin"] = SIDE_FILES["pnnxbin"]
     files = {key: folder / f"{stem}{suffix}" for key, suffix in suffixes.items()}
@@ -65,38 +90,57 @@ def _imported_among(paths: Iterable[Path]) -> dict[Path, str]:
     return {x.resolve(): "a source file" for x in sources if not x.name.endswith(_SCRIPTS)}
 
 
+def bundle_of(graph: Proved, destinations: Mapping[str, Path]) -> Bundle:
+    """Of a model that is one graph, with pnnx's side files."""
+    folder = graph.built.folder
+    pnnx_runner.point_scripts_at(folder, destinations)
+    files = {key: folder / name for key, name in _SCRATCH_NAMES.items()}
+    files |= {"ncnnparam": graph.files.param, "ncnnbin": graph.files.bin}
+    return Bundle(graph.manifest, files, graph.built.prepared.tests.inputs, graph.onnx_files)
+
+
 def write(
-    graphs: Sequence[Proved], destinations: Mapping[str, Path], spec: ExportSpec, report: Report
+    bundle: Bundle, destinations: Mapping[str, Path], spec: ExportSpec, report: Report
 ) -> None:
     spec.on_step("Writing the files")
-    (graph,) = graphs  # a manifest describes one graph
-    folder = graph.built.folder
-    replace(
-        graph.built.manifest(graph.valid),
-        param=relative(destinations["ncnnparam"], destinations[MANIFEST]),
-        bin=relative(destinations["ncnnbin"], destinations[MANIFEST]),
-        **_record(graph, report),
-    ).write(folder / MANIFEST_NAME)
-    pnnx_runner.point_scripts_at(folder, destinations)
-    sources = {key: folder / name for key, name in _SCRATCH_NAMES.items()}
-    sources |= {"ncnnparam": graph.files.param, "ncnnbin": graph.files.bin}
-    moves = {path: sources[key] for key, path in destinations.items() if key != ONNX}
-    publish({**moves, **graph.onnx_files})
-    report.files = [*moves, *graph.onnx_files]
+    files = {**bundle.files, MANIFEST: bundle.files["ncnnparam"].with_name(MANIFEST_NAME)}
+    moves = {path: files[key] for key, path in destinations.items() if key in files}
+    places = {old.name: relative(new, destinations[MANIFEST]) for new, old in moves.items()}
+    replace(_relocated(bundle.manifest, places), **_record(bundle, report)).write(files[MANIFEST])
+    publish({**moves, **bundle.onnx_files})
+    report.files = [*moves, *bundle.onnx_files]
 
 
-def _record(graph: Proved, report: Report) -> dict[str, Any]:
+def _relocated(manifest: Manifest, places: Mapping[str, str]) -> Manifest:
+    inputs = [
+        replace(blob, table=replace(blob.table, bin=places[blob.table.bin])) if blob.table else blob
+        for blob in manifest.inputs
+    ]
+    generation = manifest.generation and {
+        key: places[value] if key in GENERATOR_FILES else value
+        for key, value in manifest.generation.items()
+    }
+    return replace(
+        manifest,
+        param=places[manifest.param],
+        bin=places[manifest.bin],
+        inputs=inputs,
+        generation=generation,
+        encoder=manifest.encoder and _relocated(manifest.encoder, places),
+    )
+
+
+def _record(bundle: Bundle, report: Report) -> dict[str, Any]:
     tools = {name: version(name) for name in ("pnnx-patcher", "pnnx", "ncnn")}
-    trials = graph.built.prepared.tests.inputs
     return {
-        "fp16": graph.has_fp16,
         "patches": [asdict(patch) for patch in report.patches],
         "warnings": sorted({f"{finding.code}: {finding.message}" for finding in report.findings}),
         "verification": {
             "summary": f"{report.verdict}, on the exporting machine's CPU in fp32",
-            "input_shapes": [list(map(list, shapes_of(inputs))) for inputs in trials],
+            "input_shapes": [list(map(list, shapes_of(inputs))) for inputs in bundle.trials],
             "outputs": [asdict(error) for error in report.errors],
             "targets": [asdict(target) for target in report.targets],
+            "quantization": report.quantization and asdict(report.quantization),
             "precision": report.precision and asdict(report.precision),
         },
         "versions": {**tools, "torch": str(torch.__version__)},

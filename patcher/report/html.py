@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from patcher.report.findings import Finding
-from patcher.report.summary import LayerRecord, PrecisionSummary, Report
+from patcher.report.summary import LayerRecord, PrecisionSummary, QuantizationSummary, Report
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 880, 240, 56, 28, 14
 _FP16_LARGEST = 65504
@@ -44,6 +44,7 @@ def page(title: str, report: Report) -> str:
                 ("Target", "How", "Result"), [(t.name, t.method, t.summary) for t in report.targets]
             ),
         ),
+        ("Quantisation", _quantization(report.quantization) if report.quantization else ""),
         ("Precision", _precision(report.precision) if report.precision else ""),
         (
             "Patches applied",
@@ -72,6 +73,12 @@ def _precision(precision: PrecisionSummary) -> str:
     table = _table(("Layer", "Type", "Module", "In fp32 because"), rows)
     details = f"<details><summary>{len(rows)} layers</summary>{table}</details>" if rows else ""
     return f"<p>{escape(precision.headline)}. {escape(precision.evidence)}.</p>{details}"
+
+
+def _quantization(summary: QuantizationSummary) -> str:
+    rows = [(x.name, x.module, x.form, f"{x.share:.0%}") for x in summary.costliest]
+    lines = "".join(f"<div>{escape(line)}</div>" for line in summary.lines()[:-1])
+    return lines + _table(("Layer", "Module", "Form", "Share of the noise"), rows)
 
 
 def _output_rows(report: Report) -> list[tuple[str, ...]]:

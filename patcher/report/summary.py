@@ -8,6 +8,7 @@ from typing import Any
 
 from patcher.report.findings import Finding, Origin, has_errors
 
+_COSTLY_SHOWN = 3
 _REASONS_SHOWN = 6  # in the terminal; the page, the manifest and the JSON have every layer
 
 
@@ -77,6 +78,55 @@ class PrecisionSummary:
         return [self.headline, *reasons[:_REASONS_SHOWN], self.evidence]
 
 
+@dataclass(frozen=True)
+class QualityFigure:
+    output: str
+    measure: str
+    value: float
+    goal: float
+    loss: float  # as a multiple of the one that the goal allows
+    is_met: bool  # a miss that is within the error of sampling counts as met
+
+    def __str__(self) -> str:
+        doubt = ", within the error of sampling" if self.is_met and self.loss > 1 else ""
+        return f"{self.output}: {self.measure} {self.value:.5g} (goal {self.goal:.5g}{doubt})"
+
+
+@dataclass(frozen=True)
+class CostlyLayer:
+    name: str
+    module: str
+    form: str
+    share: float  # of its graph's noise
+
+
+@dataclass
+class QuantizationSummary:
+    """Beside the float files, on held-out samples. Times are for a sample, on one thread here."""
+
+    kind: str
+    layers: int = 0
+    left_in_float: list[str] = field(default_factory=list)
+    costliest: list[CostlyLayer] = field(default_factory=list)
+    samples: int = 0
+    figures: list[QualityFigure] = field(default_factory=list)
+    bytes: int = 0
+    float_bytes: int = 0
+    seconds: float = 0
+    float_seconds: float = 0
+
+    def lines(self) -> list[str]:
+        left = f", and {_some_of(self.left_in_float)} left in float" if self.left_in_float else ""
+        costliest = (f"{x.module or x.name} {x.share:.0%}" for x in self.costliest[:_COSTLY_SHOWN])
+        return [
+            f"{self.layers} layers in {self.kind}{left}",
+            f"{self.bytes / 1e6:.3g} MB, from {self.float_bytes / 1e6:.3g} MB in float",
+            f"{self.seconds * 1e3:.4g} ms a sample here, from {self.float_seconds * 1e3:.4g} ms",
+            *(f"{figure}, on {self.samples} held-out samples" for figure in self.figures),
+            f"Most of the noise: {', '.join(costliest)}",
+        ]
+
+
 def _some_of(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
 
@@ -95,6 +145,7 @@ class Report:
     files: list[Path] = field(default_factory=list)
     precision: PrecisionSummary | None = None
     calls: int = 0  # in the run that proved the state
+    quantization: QuantizationSummary | None = None
 
     @staticmethod
     def of_check(stored: dict[str, Any]) -> "Report":
@@ -119,6 +170,8 @@ class Report:
         if not self.errors:
             return "No errors found; pnnx and ncnn were not run"
         verified = f"Verified in {self.runner} on {self.trials} sets of inputs"
+        if self.quantization:
+            verified = verified.replace("Verified", "Verified before quantising,")
         if self.calls:
             verified += f" and a run of {self.calls} calls"
         if self.repeats:
@@ -135,6 +188,8 @@ class Report:
             ]
         if self.precision and self.ok:
             lines += ["On a phone:", *(f"  {line}" for line in self.precision.lines())]
+        if self.quantization:
+            lines += ["Quantised:", *(f"  {line}" for line in self.quantization.lines())]
         if self.targets:
             lines += ["Targets:", *(f"  {t.name} ({t.method}): {t.summary}" for t in self.targets)]
         errors = self.errors if self.ok else []

@@ -6,14 +6,17 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from patcher.errors import UsageError
+from patcher.runtime.tables import Table
 
 FORMAT = 2  # the newest; files that need nothing of it keep format 1
 STATE, NOISE, GUARD, COUNT = "state", "noise", "guard", "count"
+CACHE, ENCODED, LENGTH, POSITIONS = "cache", "encoded", "length", "positions"  # of a decoder
 SUFFIX = ".patcher.json"
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
@@ -32,6 +35,11 @@ class Blob:
     # shape a count holds.
     about: str | None = None
     initial: str | None = None  # the blob that holds a state's first value, unless that is zeros
+    is_opaque: bool | None = None  # ncnn's own cache, whose layout is private
+    table: Table | None = None  # for ids whose rows of this table are fed too
+
+    def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
+        return [n if isinstance(n, int) else int(evaluate_formula(n, sizes)) for n in self.shape]
 
     @property
     def batch_index(self) -> int:
@@ -52,16 +60,14 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)
     verification: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    oldest_ncnn: str | None = None  # if an older one would load the files and be wrong
+    generation: dict[str, Any] | None = None  # if this graph is a decoder that generates
+    encoder: "Manifest | None" = None
 
     def write(self, path: Path) -> None:
-        content = asdict(self)
-        for blob in content["inputs"] + content["outputs"]:
-            for key in [f.name for f in fields(Blob) if f.default is None is blob[f.name]]:
-                del blob[key]
-        has_roles = any(blob.role for blob in self.inputs + self.outputs)
-        text = json.dumps(
-            {"format": 2 if has_roles else 1, **content}, indent=2, ensure_ascii=False
-        )
+        is_plain = not (self.generation or any(blob.role for blob in self.inputs + self.outputs))
+        content = {"format": 1 if is_plain else 2, **_stored(self)}
+        text = json.dumps(content, indent=2, ensure_ascii=False)
         path.write_text(text + "\n", encoding="utf-8")
 
     @staticmethod
@@ -70,13 +76,31 @@ class Manifest:
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise UsageError(f"{path} has format {content['format']}: upgrade pnnx-patcher")
-            for role in ("inputs", "outputs"):
-                content[role] = [Blob(**_known(Blob, blob)) for blob in content[role]]
-            return Manifest(**_known(Manifest, content))
+            return _manifest(content)
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is not a pnnx-patcher manifest ({error!r})") from error
+
+
+def _stored(value: Any) -> Any:
+    """Without the optional keys that are not set."""
+    if isinstance(value, list):
+        return [_stored(each) for each in value]
+    if not is_dataclass(value):
+        return value
+    items = ((f, getattr(value, f.name)) for f in fields(value))
+    return {f.name: _stored(each) for f, each in items if not (each is None is f.default)}
+
+
+def _manifest(content: dict[str, Any]) -> Manifest:
+    def blob(stored: dict[str, Any]) -> Blob:
+        table = Table(**stored["table"]) if "table" in stored else None
+        return Blob(**{**_known(Blob, stored), "table": table})
+
+    read: dict[str, Any] = {key: [*map(blob, content[key])] for key in ("inputs", "outputs")}
+    read["encoder"] = _manifest(content["encoder"]) if "encoder" in content else None
+    return Manifest(**_known(Manifest, content | read))
 
 
 def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
@@ -101,6 +125,11 @@ def names_in(formula: int | str) -> set[str]:
     return set(re.findall(r"\bsize\d+\b", str(formula)))
 
 
+@cache
+def _parsed(formula: str) -> ast.expr:
+    return ast.parse(formula, mode="eval").body
+
+
 def evaluate_formula(formula: int | str, sizes: Mapping[str, int]) -> Any:
     """Formulas are Python arithmetic. They come from a file, so they never meet `eval`."""
 
@@ -121,6 +150,6 @@ def evaluate_formula(formula: int | str, sizes: Mapping[str, int]) -> Any:
         raise KeyError(type(node).__name__)
 
     try:
-        return value(ast.parse(str(formula), mode="eval").body)
+        return value(_parsed(str(formula)))
     except (KeyError, SyntaxError, ArithmeticError) as error:
         raise UsageError(f"the manifest's formula {formula!r} cannot be evaluated") from error

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,20 @@ def from_hugging_face(name: str, trust_remote_code: bool) -> Source:
     model = kind.from_pretrained(name, **options).eval()
     first, second = (_usual_inputs(model, which) for which in (0, 1))
     return Source(model, _stem(name), inputs=first or None, inputs2=second or None)
+
+
+def with_prompt(source: Source) -> Source:
+    """A model that generates needs no example from the user."""
+    if not getattr(source.model, "can_generate", lambda: False)():
+        kind = type(source.model).__name__
+        raise UsageError(f"task=generate needs a transformers model with `generate`, not {kind}")
+    if source.inputs is not None:
+        return source
+    model = source.model
+    if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
+        first, second = (_usual_inputs(model, which) or None for which in (0, 1))
+        return replace(source, inputs=first, inputs2=second)
+    return replace(source, inputs={"input_ids": torch.ones(1, 1, dtype=torch.long)})
 
 
 def _usual_inputs(model: Any, which: int) -> dict[str, Any]:

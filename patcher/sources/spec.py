@@ -1,7 +1,8 @@
 """What the user asked for, the same from Python, the command line and pyproject.toml."""
 
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ DEFAULT_TIMEOUT = 1800.0
 # Shares of an output's scale.
 FP32_TOLERANCE = 1e-3
 FP16_TOLERANCE = 2e-2
+GENERATE = "generate"
+_INT4_SLACK = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,67 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    kind: str
+    calibration: Any = field(default=None, repr=False)  # a path, or an iterable of inputs
+    max_loss: float = 1  # as a multiple of each goal
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    any_length: bool = False  # of a text, whatever the example has
+
+    @staticmethod
+    def of(
+        kind: str | None,
+        calibration: Any,
+        max_loss: float | None,
+        mean: Any,
+        std: Any,
+        task: str | None,
+    ) -> "Quantization | None":
+        given = {"calibration": calibration, "max_loss": max_loss, "mean": mean, "std": std}
+        if kind is None:
+            for name in (name for name, value in given.items() if value is not None):
+                raise UsageError(f"{name} has no effect without `quantize`")
+            return None
+        if kind not in ("int8", "int4"):
+            raise UsageError(f'quantize must be "int8" or "int4", not {kind!r}')
+        if not isinstance(calibration, str | os.PathLike | Iterable | None) or isinstance(
+            calibration, Mapping
+        ):
+            raise UsageError(
+                f"calibration must be a path or a list of inputs, not {type(calibration).__name__}"
+            )
+        if max_loss is not None and not (
+            isinstance(max_loss, int | float) and 0 < max_loss < math.inf
+        ):
+            raise UsageError(f"max_loss must be a number above 0, not {max_loss!r}")
+        means, spreads = _numbers("mean", mean), _numbers("std", std)
+        if not all(spread > 0 for spread in spreads):
+            raise UsageError(f"std must be above 0, not {std!r}")
+        return Quantization(kind, calibration, max_loss or 1, means, spreads, task == GENERATE)
+
+    @property
+    def bits(self) -> int:
+        return int(self.kind.removeprefix("int"))
+
+    @property
+    def slack(self) -> float:
+        return self.max_loss * (_INT4_SLACK if self.bits == 4 else 1)
+
+
+def _numbers(name: str, given: Any) -> tuple[float, ...]:
+    items = given.strip("[]() ").split(",") if isinstance(given, str) else given
+    try:
+        return (
+            ()
+            if given is None
+            else tuple(map(float, items if isinstance(items, Iterable) else [items]))
+        )
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be numbers, such as 0.5,0.5,0.5, not {given!r}") from None
+
+
+@dataclass(frozen=True)
 class ExportSpec:
     fp16: bool = True
     tolerance: float | None = None
@@ -34,6 +98,8 @@ class ExportSpec:
     repeat: int = 0
     record_layers: bool = False
     state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
+    task: str | None = None
+    quantization: Quantization | None = None
     on_step: Callable[[str], None] = field(default=lambda step: None, repr=False)
 
     def __post_init__(self) -> None:
@@ -43,6 +109,10 @@ class ExportSpec:
         is_table = isinstance(self.state, Mapping)
         if not is_table or not all(isinstance(x, str) for pair in self.state.items() for x in pair):
             raise UsageError(f"state must map input names to output names, not {self.state!r:.60}")
+        if self.task not in (None, GENERATE):
+            raise UsageError(f'task must be "{GENERATE}", or left out, not {self.task!r}')
+        if self.task and self.state:
+            raise UsageError("task=generate finds the model's state itself; leave `state` out")
         if self.repeat < 0 or self.repeat == 1:
             raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
 

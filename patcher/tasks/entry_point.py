@@ -1,7 +1,10 @@
 """One function of a model that becomes one ncnn graph."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
+from patcher.net.net import Net
+from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import Subject
 
 
@@ -9,3 +12,8 @@ from patcher.sources.subject import Subject
 class EntryPoint:
     name: str
     subject: Subject  # the function, with its examples and sizes
+    state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
+    in_float: Callable[[Net], Net] = lambda net: net  # a pass that suits how it is called
+
+    def adjusted(self, spec: ExportSpec) -> ExportSpec:
+        return replace(spec, task=None, state={**spec.state, **self.state})

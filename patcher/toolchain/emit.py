@@ -150,9 +150,12 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         x, size, *aligned, scales = args
         x, size = sizes.read(node, x, size or [])
         return F.interpolate(x, size or None, scales, _RESIZE_MODES[op], *aligned)
-    if op is aten.scaled_dot_product_attention.default and _has_dynamic_mask(node):
-        # pnnx would fuse it into MultiHeadAttention, and then fail to reshape the mask.
-        return op(args[0].clone(), *args[1:], **kwargs)
+    if op is aten.scaled_dot_product_attention.default:
+        width = type_of(node.all_input_nodes[0]).shape[-1]
+        if kwargs.get("scale") is None and is_fixed(width):  # net passes know no shapes
+            kwargs = {**kwargs, "scale": int(width) ** -0.5}
+        # pnnx would fuse it into MultiHeadAttention, and then fail to reshape a dynamic mask.
+        return op(args[0].clone() if _has_dynamic_mask(node) else args[0], *args[1:], **kwargs)
     if op is aten.grid_sampler.default:
         # pnnx makes this the form of GridSample that is safe off x86; see `net/grids.py`.
         x, grid, *options = args

@@ -16,12 +16,15 @@ import numpy as np
 from patcher.errors import PatcherError
 from patcher.net.layers import read_layers
 from patcher.net.survey import BlobSummary
-from patcher.runtime.loader import NcnnModel
+from patcher.runtime.generation import Generator
+from patcher.runtime.loader import NcnnModel, open_files
 from patcher.runtime.manifest import STATE
 
 
-def _outputs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
-    return [_plain(array) for array in model.run_blobs(inputs)]
+def _outputs(model: NcnnModel | Generator, inputs: list[np.ndarray], number: int) -> Any:
+    if isinstance(model, Generator):
+        return [_plain(model.logits_along(*inputs))]
+    return [_plain(array) for array in model.graph.run_blobs(inputs)]
 
 
 def _calls(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
@@ -56,9 +59,9 @@ def _each_blob(
 ) -> Iterator[tuple[str, np.ndarray | str]]:
     """With its values, or with the name of the blob that it is a copy of."""
     ids = {blob.blob for blob in model.manifest.inputs if blob.dtype == "int32"}
-    with model.fed(inputs) as (extractor, _):
+    with model.graph.fed(inputs) as (extractor, _):
         extractor.set_light_mode(not keep)
-        for layer in read_layers(model.param):
+        for layer in read_layers(model.graph.param):
             if ids.intersection(layer.inputs[:1]) and layer.kind != "Embed":
                 ids.update(layer.outputs)
             for blob in layer.outputs:
@@ -80,7 +83,7 @@ def _main(job: str, manifest: str = "", count: str = "0", settings: str = "{}") 
         found = ncnn.get_gpu_count() and ncnn.get_gpu_info(ncnn.get_default_gpu_index())
         Path("device.txt").write_text(found.device_name() if found else "", encoding="utf-8")
         return
-    model = NcnnModel(Path(manifest), **json.loads(settings))
+    model: Any = open_files(Path(manifest), **json.loads(settings))
     work = {"outputs": _outputs, "calls": _calls, "survey": _survey, "blobs": _blobs}[job]
     for number in range(int(count)):
         with np.load(f"inputs{number}.npz") as inputs:

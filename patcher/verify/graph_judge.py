@@ -37,6 +37,7 @@ class GraphJudge:
         actual: Results,
         tolerance: float,
         floors: Sequence[float],
+        floats_may_jump: bool,
     ) -> tuple[list[Difference], bool]:
         """For each output, and whether near-ties had to be forgiven."""
         if not len(expected) == len(actual) == len(floors) or not all(map(fits, expected, actual)):
@@ -55,7 +56,10 @@ class GraphJudge:
         scales = list(map(_scale_by_element, expected, floors, shares))
         nearest = ties.nearest(expected, actual, scales)
         settled = compare_all(nearest, actual, tolerance, floors, shares)
-        pairs = list(zip(found, settled, strict=True))
+        pairs = [
+            (old, new if floats_may_jump or want.dtype.kind != "f" else old)
+            for old, new, want in zip(found, settled, expected, strict=True)
+        ]
         is_forgiven = any(new.passes and not old.passes for old, new in pairs)
         return [old if old.passes else new for old, new in pairs], is_forgiven
 

@@ -25,6 +25,7 @@ class TestSet:
     names: list[str]
     trials: list[Trial]
     scales_from: Sequence[Trial] = ()  # if not from `trials`
+    floats_may_jump: bool = True  # with a near-tie, as the rows that a topk picks do
 
     @property
     def inputs(self) -> list[list]:
@@ -39,7 +40,9 @@ class TestSet:
         floors = typical_scales(len(self.names), [trial.expected for trial in known])
         judge = next((trial.judge for trial in known if trial.judge), None)
         judged = [
-            judge.differences(trial.inputs, trial.expected, actual, tolerance, floors)
+            judge.differences(
+                trial.inputs, trial.expected, actual, tolerance, floors, self.floats_may_jump
+            )
             if judge
             else (compare_all(trial.expected, actual, tolerance, floors), False)
             for trial, actual in zip(self.trials, results, strict=True)

@@ -21,13 +21,18 @@ sys.path[:0] = [str(SCOREBOARD), str(SCOREBOARD / "suites")]
 warnings.simplefilter("ignore")
 
 
-def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def median_seconds(
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
+    """`time.process_time` leaves out what other programs take of a shared machine."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds + 1):
         for name, run in rivals.items():
-            start = time.perf_counter()
+            start = clock()
             run()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

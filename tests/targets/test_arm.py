@@ -7,28 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from arm_runs import EMULATOR_CACHE, needs_arm, on_arm
 from torch import nn
 
 import patcher
 from patcher.toolchain import emulator
-from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
-from patcher.toolchain.process import this_python
-
-# Found before the tests get a cache folder of their own.
-EMULATOR = emulator.emulated_python()
-CACHE = emulator.cache_folder()
-needs_arm = pytest.mark.skipif(
-    not (EMULATOR or emulator.is_arm_host()), reason=f"run `{emulator.SETUP_COMMAND}` first"
-)
-
-
-def on_arm(converted, *inputs):
-    files = NcnnFiles(converted.stem.with_suffix(".patcher.json"))
-    backend = Backend("ARM", 1, None, EMULATOR or this_python())
-    (outputs,) = NcnnRunner(files, 120, backend).run([[x.numpy() for x in inputs]])
-    blobs = converted.loaded.manifest.outputs
-    return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]
 
 
 def is_right(actual, expected):
@@ -101,8 +84,21 @@ def cancellation():
 def test_what_fp16_would_spoil_is_right_by_default(cause, converts):
     model, draw = cause()
     converted, fresh = converts(model, *draw(), fp16=True), draw()
-    assert is_right(on_arm(converted, *fresh), model(*fresh))
-    assert not is_right(on_arm(without_masks(converted), *fresh), model(*fresh))
+    assert is_right(on_arm(converted.stem, *fresh), model(*fresh))
+    assert not is_right(on_arm(without_masks(converted).stem, *fresh), model(*fresh))
+
+
+@needs_arm
+def test_large_attention_scores_are_foreseen(converts):
+    def model(q, k, v):
+        return [nn.functional.scaled_dot_product_attention(q + 6, k + 6, v, enable_gqa=True)]
+
+    def draw():
+        return [torch.randint(-8, 8, (1, heads, 24, 64)) / 64 for heads in (4, 2, 2)]
+
+    converted, fresh = converts(model, *draw(), fp16=True), draw()
+    assert is_right(on_arm(converted.stem, *fresh), model(*fresh))
+    assert not is_right(on_arm(without_masks(converted).stem, *fresh), model(*fresh))
 
 
 @needs_arm
@@ -117,7 +113,7 @@ def test_a_row_that_a_vast_mask_hides_whole_stays_finite(converts):
     converted = converts(model, x, mask, fp16=True)
     assert converted.result.report.precision.fp16_share == 1
     mask[1] = 0
-    attended, filled = on_arm(converted, x, mask)
+    attended, filled = on_arm(converted.stem, x, mask)
     assert np.isfinite(attended).all()
     assert is_right([attended[0], filled], [model(x, mask)[0][0], model(x, mask)[1]])
     torch.testing.assert_close(converted.ncnn(x, mask), list(model(x, mask)), atol=1e-4, rtol=0)
@@ -156,9 +152,10 @@ def test_without_an_emulator_the_error_is_only_predicted(cli):
         patcher.load("classifier", precision="fp16")
 
 
+@pytest.mark.sweep
 @needs_arm
 def test_the_target_runs_mends_and_verifies(cli, monkeypatch):
-    monkeypatch.setenv("PNNX_PATCHER_CACHE", str(CACHE))
+    monkeypatch.setenv("PNNX_PATCHER_CACHE", EMULATOR_CACHE)
     words = f"{__name__}:classifier", "--target", "ncnn-arm", "--json"
 
     def convert(*options):

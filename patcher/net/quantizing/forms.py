@@ -1,0 +1,203 @@
+"""The quantised forms of each kind of layer, from the cheapest to the most exact."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from patcher.net.kinds import Binary
+from patcher.net.layers import Layer
+from patcher.net.linear import is_linear_gemm, matrix_of
+from patcher.net.precision import FEATURE_MASK, FP32_ON_THE_CPU, Form, RowsInFile
+from patcher.net.quantizing import rounding
+from patcher.net.quantizing.activations import Activations
+from patcher.net.requantizing import CONVOLUTIONS, INT8_TERM
+from patcher.net.weights import Weight
+
+_TERM = 18  # the setting that makes a Gemm or an Embed quantised
+_NO_WINOGRAD = 64  # whose int8 form overflows
+_BLOCK_CODES = {32: 0, 64: 1, 128: 2}
+_INT8_BLOCK, _INT4_BLOCK = 64, 32
+_FEWEST_WEIGHTS = 64
+_FAINTEST_ROW = 1 / 32  # that is scaled up in full; its results must still fit fp16
+
+
+def can_quantize(layer: Layer) -> bool:
+    is_table = layer.kind == "Embed" and len(layer.weights) == 1
+    is_known = is_table or is_linear_gemm(layer) or layer.kind in CONVOLUTIONS
+    return is_known and bool(layer.weights) and layer.weights[0].slot.count >= _FEWEST_WEIGHTS
+
+
+def forms_of(layer: Layer, seen: Activations | None, bits: int) -> list[Form]:
+    """Only a convolution cannot do without calibration. ncnn finds the others' ranges."""
+    if layer.kind == "Embed":
+        return [_table(layer)]
+    if layer.kind in CONVOLUTIONS:
+        return [_convolution(layer, seen)] if seen and bits == 8 else []
+    return [_by_row(layer, seen) if bits == 8 else _four_bits(layer, seen), _by_block(layer, seen)]
+
+
+def _convolution(layer: Layer, seen: Activations) -> Form:
+    matrix, groups = matrix_of(layer), layer.setting(7, 1)
+    is_grouped = layer.kind == "ConvolutionDepthWise"  # which has a scale for each group
+
+    def by_weight(sums: np.ndarray) -> np.ndarray:
+        means = (sums / seen.count).reshape(groups, -1).astype(np.float32)
+        return means.repeat(matrix.shape[1] // means.shape[1], 1).repeat(len(matrix) // groups, 0)
+
+    rows = groups if is_grouped else len(matrix)
+    scales = rounding.least_error_scales(
+        *(x.reshape(rows, -1) for x in (matrix, by_weight(seen.squares)))
+    )
+    by_row = scales.repeat(len(matrix) // rows, 0)
+    whole = rounding.levels(matrix, by_row)
+    correction = ((matrix - whole / by_row) * by_weight(seen.total)).sum(1)
+    return int8_convolution(layer, whole, scales, 127 / seen.best_range(), correction)
+
+
+def int8_convolution(
+    layer: Layer,
+    whole: np.ndarray,
+    scales: np.ndarray,
+    input_scale: float,
+    correction: np.ndarray | float = 0,
+) -> Form:
+    floats = _bias(layer) + correction, scales, np.array([input_scale])
+    weights = Weight.of(whole, True), *map(_floats, floats)
+    settings = {
+        5: 1,
+        INT8_TERM: 2 if layer.kind == "Convolution" else 1,
+        FEATURE_MASK: _NO_WINOGRAD,
+    }
+    return Form("int8", (_changed(layer, settings, weights),))
+
+
+def _by_row(layer: Layer, seen: Activations | None) -> Form:
+    """Gemm's fastest form has one scale, so a product afterwards gives each row its own."""
+    matrix, factors = _smoothed(layer, seen, layer.setting(9))
+    ranges = np.abs(matrix).max(1)
+    scale = rounding.scales_for(ranges.max())
+    shares = np.maximum(ranges * scale / 127, _FAINTEST_ROW)
+    whole = rounding.levels(matrix, scale / shares[:, None])
+    bias = _corrected_bias(layer, seen, whole * (shares[:, None] / scale), factors) / shares
+    weights = Weight.of(whole, True), _floats(bias, True), _floats(scale)
+    source, product = f"{layer.name}_smoothed", f"{layer.name}_levels"
+    before = [] if factors is None else _times(layer, layer.inputs[0], factors, source)
+    gemm = _changed(layer, {10: 4, _TERM: 2}, weights)
+    gemm = replace(gemm, inputs=(source,) if before else layer.inputs, outputs=(product,))
+    after = _times(layer, product, shares, layer.outputs[0])
+    columns = (before[0].name, 0) if before else None
+    rows = RowsInFile((layer.name, 2), 0, (after[0].name, 0), columns)
+    return Form("int8", (*before, gemm, *after), rows)
+
+
+def _by_block(layer: Layer, seen: Activations | None) -> Form:
+    matrix, factors = _smoothed(layer, seen, _INT8_BLOCK)
+    whole, scales = rounding.in_blocks(matrix, _INT8_BLOCK)
+    bias = _corrected_bias(
+        layer, seen, whole / rounding.spread(scales, _INT8_BLOCK, whole), factors
+    )
+    gemm = _block_gemm(layer, 8, _INT8_BLOCK, whole, bias, scales, factors)
+    rows = RowsInFile(
+        (layer.name, 2), _INT8_BLOCK, None, None if factors is None else (layer.name, 3)
+    )
+    return Form("int8 in blocks", (gemm,), rows, slowness=0.4)
+
+
+def _four_bits(layer: Layer, seen: Activations | None) -> Form:
+    whole, scales = rounding.in_four_bits(
+        matrix_of(layer), _INT4_BLOCK, seen.products if seen else None
+    )
+    rounded = whole / rounding.spread(scales, _INT4_BLOCK, whole)
+    bias = _corrected_bias(layer, seen, rounded, None)
+    gemm = _block_gemm(layer, 4, _INT4_BLOCK, rounding.two_to_a_byte(whole), bias, scales, None)
+    matrix = Weight(
+        lambda: (whole / rounding.spread(scales, _INT4_BLOCK, whole)).ravel(), layer.weights[0].slot
+    )
+    return Form("int4", (gemm,), stand_in=_changed(layer, {10: 4}, (matrix, _floats(bias, True))))
+
+
+def _table(layer: Layer) -> Form:
+    """Embed has one scale, so a second table holds a factor for each row."""
+    table, name, origin = (
+        layer.weights[0].values.reshape(-1, layer.setting(0)),
+        layer.name,
+        layer.origin,
+    )
+    scales = rounding.scales_for(np.abs(table).max(1, keepdims=True))
+    ids, parts = (f"{name}_ids", f"{name}_ids2"), (f"{name}_levels", f"{name}_factors")
+    whole = Weight.of(rounding.levels(table, scales), True), _floats(np.array(127.0))
+    factors = _changed(layer, {0: 1, 3: len(table)}, (_floats(127 / scales, True),))
+    layers = (
+        Layer("Split", ids[0], layer.inputs, ids, {FEATURE_MASK: str(FP32_ON_THE_CPU)}, (), origin),
+        replace(_changed(layer, {_TERM: 2}, whole), inputs=ids[:1], outputs=parts[:1]),
+        replace(factors, name=parts[1], inputs=ids[1:], outputs=parts[1:]),
+        Layer("BinaryOp", f"{name}_rows", parts, layer.outputs, {0: str(Binary.MUL)}, (), origin),
+    )
+    return Form("int8", layers)
+
+
+def _smoothed(
+    layer: Layer, seen: Activations | None, block: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    matrix = matrix_of(layer)
+    factors = rounding.smoothing(matrix, seen, block) if seen else None
+    return matrix if factors is None else matrix / factors, factors
+
+
+def _corrected_bias(
+    layer: Layer, seen: Activations | None, rounded: np.ndarray, factors: np.ndarray | None
+) -> np.ndarray:
+    """It takes over what rounding the weights changes on average."""
+    if not seen:
+        return _bias(layer)
+    mean = (seen.total / seen.count).astype(np.float32)
+    return (
+        _bias(layer)
+        + matrix_of(layer) @ mean
+        - rounded @ (mean if factors is None else mean * factors)
+    )
+
+
+def _block_gemm(
+    layer: Layer,
+    bits: int,
+    block: int,
+    whole: np.ndarray,
+    bias: np.ndarray,
+    scales: np.ndarray,
+    factors: np.ndarray | None,
+) -> Layer:
+    term = 100 * bits + 10 * (factors is not None) + _BLOCK_CODES[block]
+    rest = (scales,) if factors is None else (scales, factors)
+    weights = Weight.of(whole), _floats(bias, True), *map(_floats, rest)
+    return _changed(layer, {10: 4, _TERM: term}, weights)
+
+
+def _times(layer: Layer, source: str, row: np.ndarray, result: str) -> list[Layer]:
+    name, shape = (
+        f"{layer.name}_{'in' if source in layer.inputs else 'out'}",
+        {0: str(row.size), 1: "1"},
+    )
+    constant = Layer(
+        "MemoryData", f"{name}_factors", (), (f"{name}_factors",), shape, (_floats(row),)
+    )
+    inputs = source, constant.name
+    return [
+        constant,
+        Layer("BinaryOp", name, inputs, (result,), {0: str(Binary.MUL)}, (), layer.origin),
+    ]
+
+
+def _bias(layer: Layer) -> np.ndarray:
+    has_bias = len(layer.weights) > 1
+    return layer.weights[1].values if has_bias else np.zeros(len(matrix_of(layer)), np.float32)
+
+
+def _floats(values: np.ndarray, is_tagged: bool = False) -> Weight:
+    return Weight.of(np.asarray(values, np.float32), is_tagged)
+
+
+def _changed(layer: Layer, settings: Mapping[int, int], weights: tuple[Weight, ...]) -> Layer:
+    text = {number: str(value) for number, value in settings.items()}
+    return replace(layer, settings={**layer.settings, **text}, weights=weights)

@@ -1,0 +1,120 @@
+"""Runs a graph's nets over its samples: for ranges, for each layer's harm, and for quality."""
+
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from patcher.errors import UsageError
+from patcher.net.net import Net
+from patcher.runtime.graph import checked_sizes, converted
+from patcher.runtime.manifest import Manifest
+from patcher.toolchain.ncnn_files import NcnnFiles
+from patcher.toolchain.process import run_module, this_python
+from patcher.toolchain.samples import read_sample, write_sample
+
+Arrays = dict[str, np.ndarray]
+
+HELD_OUT_EVERY = 4
+_MOST_HELD_OUT = 256
+_PROGRESS_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Results:
+    files: Sequence[Path]
+    seconds: float  # for a sample, on average
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return map(read_sample, self.files)
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    timeout: float
+
+    def ask(self, job: str, files: NcnnFiles, *arguments: Any) -> Any:
+        with tempfile.TemporaryDirectory(dir=self.folder) as name:
+            Path(name, "job.pickle").write_bytes(pickle.dumps((job, (files.manifest, *arguments))))
+            run_module(
+                "ncnn",
+                "patcher.toolchain.calibration_child",
+                [],
+                Path(name),
+                self.timeout,
+                this_python(),
+            )
+            return pickle.loads(Path(name, "answer.pickle").read_bytes())
+
+    @contextmanager
+    def written(self, net: Net, manifest: Manifest) -> Iterator[NcnnFiles]:
+        files = NcnnFiles.write(net, manifest, self.folder)
+        yield files
+        shutil.rmtree(files.folder)
+
+    def results(
+        self, files: NcnnFiles, samples: Sequence[Path], threads: int | None = None
+    ) -> Results:
+        """They lie beside the files, and go with them."""
+        folder = Path(tempfile.mkdtemp(dir=files.folder))
+        paths = [folder / str(number) for number in range(len(samples))]
+        seconds = self.ask("outputs", files, samples, paths, threads)
+        return Results(paths, float(np.mean(seconds[1:] or seconds)))  # the first warms up
+
+    def stored(self, samples: Iterable[Arrays], on_step: Callable[[str], None]) -> list[Path]:
+        folder, paths = Path(tempfile.mkdtemp(dir=self.folder)), list[Path]()
+        for arrays in samples:
+            if len(paths) % _PROGRESS_EVERY == 0:
+                on_step(f"Reading calibration sample {len(paths) + 1}")
+            paths.append(write_sample(folder / str(len(paths)), arrays))
+        return paths
+
+
+def split(samples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Those that calibrate, and those that are held out to judge the result."""
+    if len(samples) < HELD_OUT_EVERY:
+        raise UsageError(
+            f"calibration needs at least {HELD_OUT_EVERY} samples, and has {len(samples)}"
+        )
+    held = range(HELD_OUT_EVERY - 1, len(samples), HELD_OUT_EVERY)
+    held = held[:: -(-len(held) // _MOST_HELD_OUT)]
+    return [x for place, x in enumerate(samples) if place not in held], [
+        samples[place] for place in held
+    ]
+
+
+def fitted(
+    samples: Iterable[Mapping[str, Tensor]], example: Mapping[str, Tensor], manifest: Manifest
+) -> Iterator[Arrays]:
+    """In the graph's order and dtypes. A batch that is too large becomes several samples."""
+    for number, given in enumerate(samples, 1):
+        blobs = [blob for blob in manifest.inputs if blob.name in given or not blob.role]
+        try:
+            tensors = (given.get(blob.name, example[blob.name]).detach().cpu() for blob in blobs)
+            arrays = [
+                converted(b, x.float() if x.is_floating_point() else x)
+                for b, x in zip(blobs, tensors, strict=True)
+            ]
+            for part in _batches(arrays, blobs[0].shape[:1]):
+                checked_sizes(
+                    manifest, [(blob, x.shape) for blob, x in zip(blobs, part, strict=True)]
+                )
+                yield {blob.name: x for blob, x in zip(blobs, part, strict=True)}
+        except UsageError as error:
+            raise UsageError(f"calibration sample {number}: {error}") from None
+
+
+def _batches(arrays: list[np.ndarray], wanted: Sequence[int | str]) -> list[list[np.ndarray]]:
+    given = arrays[0].shape[:1]
+    if not (given and wanted and isinstance(size := wanted[0], int)) or given[0] <= size:
+        return [arrays]
+    starts = range(0, given[0] - size + 1, size)
+    return [[x[i : i + size] if x.shape[:1] == given else x for x in arrays] for i in starts]

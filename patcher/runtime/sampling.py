@@ -1,0 +1,95 @@
+"""Picks each next token, by transformers' settings and in its order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from patcher.errors import UsageError
+
+Ids = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int = 0
+    min_length: int = 0
+    do_sample: bool = False
+    temperature: float = 1
+    top_k: int | None = 50
+    top_p: float = 1
+    repetition_penalty: float = 1
+    no_repeat_ngram_size: int = 0
+    eos_token_id: Ids = None
+    pad_token_id: int | None = None
+    forced_bos_token_id: Ids = None
+    forced_eos_token_id: Ids = None
+    suppress_tokens: Ids = None
+    begin_suppress_tokens: Ids = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "max_length"):
+            if (count := getattr(self, name)) is not None and not _is_count(count):
+                raise UsageError(f"{name} must be a whole number from 1 on, not {count!r}")
+        if self.do_sample and not self.temperature > 0:
+            raise UsageError("temperature must be above 0; for the likeliest tokens, do not sample")
+        if self.top_k and not _is_count(self.top_k):
+            raise UsageError(f"top_k must be a whole number, or 0 for all, not {self.top_k!r}")
+        if not (0 <= self.top_p <= 1 and self.repetition_penalty > 0):
+            raise UsageError("top_p must be from 0 to 1, and repetition_penalty above 0")
+
+    @property
+    def ends(self) -> list[int]:
+        return _listed(self.eos_token_id)
+
+
+def pick(
+    logits: np.ndarray,
+    text: Sequence[int],
+    new: int,
+    is_last: bool,
+    settings: Settings,
+    random: np.random.Generator,
+) -> int:
+    """`text` has the prompt, and the `new` tokens so far."""
+    if is_last and (forced := _listed(settings.forced_eos_token_id)):
+        return min(forced)
+    if len(text) == 1 and (forced := _listed(settings.forced_bos_token_id)):
+        return forced[0]
+    scores = logits.astype(np.float32)
+    if (penalty := settings.repetition_penalty) != 1:
+        seen = [token for token in set(text) if token < scores.size]
+        scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+    scores[[token for token in _banned(text, new, settings) if token < scores.size]] = -np.inf
+    return _sampled(scores, settings, random) if settings.do_sample else int(scores.argmax())
+
+
+def _banned(text: Sequence[int], new: int, settings: Settings) -> list[int]:
+    banned = _listed(settings.suppress_tokens)
+    if new == int(len(text) - new == 1 and settings.forced_bos_token_id is not None):
+        banned += _listed(settings.begin_suppress_tokens)
+    if new < settings.min_new_tokens or len(text) < settings.min_length:
+        banned += settings.ends
+    if size := settings.no_repeat_ngram_size:
+        tail, starts = text[len(text) - size + 1 :], range(len(text) - size + 1)
+        banned += [text[i + size - 1] for i in starts if text[i : i + size - 1] == tail]
+    return banned
+
+
+def _sampled(scores: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
+    count = min(settings.top_k or scores.size, scores.size)
+    best = np.argpartition(-scores, count - 1)[:count]
+    best = best[np.argsort(-scores[best], kind="stable")]
+    chances = np.exp((scores[best] - scores[best[0]]).astype(np.float64) / settings.temperature)
+    chances = chances[: 1 + np.searchsorted(chances.cumsum() / chances.sum(), settings.top_p)]
+    return int(best[random.choice(chances.size, p=chances / chances.sum())])
+
+
+def _listed(ids: Ids) -> list[int]:
+    return [] if ids is None else np.atleast_1d(ids).tolist()
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int | np.integer) and int(value) >= 1

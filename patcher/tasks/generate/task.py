@@ -1,0 +1,219 @@
+"""A model that generates, as its entry points, with the texts that prove them together."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patcher.capture.origins import Locator
+from patcher.capture.patch_engine import kernel_fallbacks
+from patcher.capture.state import rolled_back
+from patcher.errors import ExportError, UsageError, summarize
+from patcher.net.linear import as_inner_products
+from patcher.report.findings import Finding
+from patcher.report.summary import Report
+from patcher.runtime.manifest import CACHE, ENCODED, LENGTH, POSITIONS, STATE, Manifest
+from patcher.sources.subject import Subject
+from patcher.tasks.entry_point import EntryPoint
+from patcher.tasks.generate.cache import Tensors
+from patcher.tasks.generate.settings import context_of
+from patcher.tasks.generate.steps import HIDDEN, NEXT, Decoder, Encoder, next_cache
+from patcher.verify.test_set import TestSet
+from patcher.verify.trials import Trial
+
+DECODER, ENCODER = "decoder", "encoder"
+
+# Earlier tokens and new ones. The first two examples make both dynamic.
+_CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4)
+_STEPS = 24  # ncnn's first allocation holds 16 tokens
+_LONG_PROMPT, _STEPS_AFTER_LONG = 150, 8  # more than the loader reads in one call
+_MADE_UP_TEXTS = 8
+_WIDEST_WINDOW = 8192  # that a prompt is made to outgrow
+
+
+@dataclass(frozen=True)
+class Text:
+    ids: Tensor  # of the decoder
+    source: Tensors  # of the encoder, if there is one
+
+
+class Generating:
+    """`subject` is the model as it is called. It must stay borrowed while this is in use."""
+
+    def __init__(self, subject: Subject, report: Report) -> None:
+        model: Any = subject.root
+        self.subject, self.model = subject, model
+        self._rng, self._notes = np.random.default_rng(0), subject.reference_notes
+        self._vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        self._sources = self._sources_in(subject) if self.model.config.is_encoder_decoder else []
+        source = self._sources[0] if self._sources else {}
+        self.decoder = self._running(Decoder, self.model, self._ids(4), source)
+        self.context = context_of(self.model.config)
+        form = self.decoder.form
+        # Recurrent layers take another path for one token, and the steps must have that one.
+        self.reads_one_token = bool(form and form.state)
+        limit = min(self.context or _WIDEST_WINDOW * 2, _WIDEST_WINDOW * 2) - _STEPS_AFTER_LONG
+        windows = [n for n in (form.windows if form else ()) if n <= min(_WIDEST_WINDOW, limit)]
+        self._window, self._longest = max(windows, default=0), limit
+        if not form:
+            message = "there is no cache, so each step reads the whole text again"
+            why = self.decoder.why_no_cache
+            report.findings.append(Finding("no-cache", message, "warning", why=why))
+
+    def entry_points(self) -> list[EntryPoint]:
+        encoder, form = Encoder(self.decoder), self.decoder.form
+        encoded = [self._running(encoder, **source) for source in self._sources] or [{}]
+        calls = [*_CALLS, *([(self._window + 2, 1)] if self._window else ())]
+        examples = [
+            self._example(earlier, new, encoded[number % len(encoded)])
+            for number, (earlier, new) in enumerate(calls)
+        ]
+        state = {path: NEXT + path for path in (form.state if form else ())}
+        first, second, *others = examples
+        entries = [EntryPoint(DECODER, Subject(self.decoder, first, second, others), state)]
+        if form:
+            entries[0] = replace(entries[0], in_float=as_inner_products)
+        if self._sources:
+            entries.append(
+                EntryPoint(
+                    ENCODER,
+                    Subject(
+                        encoder, self._sources[0], self._sources[-1] if self._sources[1:] else None
+                    ),
+                )
+            )
+        return entries
+
+    def with_roles(self, decoder: Manifest) -> Manifest:
+        form = self.decoder.form
+        roles = {"position_ids": POSITIONS, "seen": LENGTH, HIDDEN: ENCODED}
+        if form:
+            roles |= dict.fromkeys(form.growing, CACHE) | dict.fromkeys(form.encoded, ENCODED)
+        inputs = [
+            replace(blob, role=role, about={CACHE: NEXT + blob.name, ENCODED: blob.name}.get(role))
+            if (role := roles.get(blob.name))
+            else blob
+            for blob in decoder.inputs
+        ]
+        carried = {blob.about: blob.role for blob in inputs if blob.role in (CACHE, STATE)}
+        outputs = [
+            replace(blob, role=carried.get(blob.name, blob.role)) for blob in decoder.outputs
+        ]
+        return replace(decoder, inputs=inputs, outputs=outputs)
+
+    def texts(self) -> TestSet:
+        """What the model's own `generate` makes of a few prompts, with its own cache."""
+        long = min(max(_LONG_PROMPT, self._window - _STEPS_AFTER_LONG // 2), self._longest)
+        lengths = (1, min(_STEPS, self._longest)), (7, 4), (long, _STEPS_AFTER_LONG)
+        sources = self._sources or [{}]
+        trials = [
+            self._running(self._text, self._ids(prompt), steps, sources[number % len(sources)])
+            for number, (prompt, steps) in enumerate(lengths)
+        ]
+        return TestSet(["logits"], trials)
+
+    def made_up_inputs(self) -> list[Tensors]:
+        """For want of calibration data. A decoder is given what it writes itself."""
+        if self._sources:
+            return self._sources * _MADE_UP_TEXTS
+        trials = (
+            self._running(self._text, self._ids(2), min(_STEPS, self._longest), {})
+            for _ in range(_MADE_UP_TEXTS)
+        )
+        return [{"input_ids": torch.cat(trial.inputs, 1)} for trial in trials]
+
+    def text_for(self, inputs: Tensors) -> Text:
+        """An encoder's input is followed by the model's own answer."""
+        if (name := self.model.main_input_name) not in inputs:
+            raise UsageError(f"each calibration sample must have {name}")
+        if not self._sources:
+            return Text(torch.atleast_2d(inputs[name])[:1, : self.context].long(), {})
+        source, known = {name: inputs[name][:1]}, self.model.generation_config
+        start = torch.tensor([[known.decoder_start_token_id or known.bos_token_id or 0]])
+        ids = torch.cat(self._running(self._text, start, _STEPS, source).inputs[:2], 1)
+        ends = np.flatnonzero(np.isin(ids[0, 2:], known.eos_token_id))
+        return Text(ids[:, : ends[0] + 3] if ends.size else ids, source)
+
+    def calls_for(self, texts: Iterable[Text]) -> Iterator[Tensors]:
+        """The decoder's arguments, as it reads these."""
+        form = self.decoder.form
+        for text in texts:
+            encoded = self._running(Encoder(self.decoder), **text.source) if text.source else {}
+            cache, pieces = (
+                form.empty() if form else {},
+                text.ids.split(1, 1) if self.reads_one_token else [text.ids],
+            )
+            for earlier, piece in enumerate(pieces[:_STEPS]):
+                yield (arguments := self.arguments(piece, earlier, cache | encoded))
+                if self.reads_one_token:
+                    cache = next_cache(self._running(self.decoder, **arguments))
+
+    def _text(self, prompt: Tensor, steps: int, source: Tensors) -> Trial:
+        from transformers import GenerationConfig, GenerationMixin
+
+        known = self.model.generation_config
+        start = {"decoder_start_token_id": int(prompt[0, 0])} if source else {}
+        self.model.generation_config = GenerationConfig(  # plain, and undone by `_running`
+            max_new_tokens=steps, use_cache=bool(self.decoder.keyword), output_logits=True,
+            return_dict_in_generate=True, pad_token_id=known.pad_token_id, **start,
+        )  # fmt: skip
+        inputs = {"decoder_input_ids" if source else "input_ids": prompt, **source}
+        if "input_ids" in inputs:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        # A model's own `generate`, such as Whisper's, adds only its prompt and its segments.
+        result = GenerationMixin.generate(self.model, **inputs)
+        label = f"{steps} steps after a prompt of {prompt.shape[1]}"
+        rest = result.sequences[:, prompt.shape[1] : -1]
+        return Trial(label, [prompt, rest, *source.values()], [torch.cat(result.logits).numpy()])
+
+    def _example(self, earlier: int, new: int, encoded: Tensors) -> Tensors:
+        """The decoder's arguments, with a cache that it has filled itself."""
+        if not (form := self.decoder.form):
+            return self.arguments(self._ids(earlier + new), 0, encoded)
+        cache, real = form.empty(), min(earlier, _CALLS[1][0])
+        for place, token in enumerate(self._ids(real).split(1, 1) if real else ()):
+            arguments = self.arguments(token, place, cache | encoded)
+            cache = next_cache(self._running(self.decoder, **arguments))
+        places = torch.arange(earlier + 1) % (real + 1)
+        cache |= {path: cache[path].index_select(-2, places) for path in form.growing}
+        return self.arguments(
+            self._ids(1 if self.reads_one_token else new), earlier, cache | encoded
+        )
+
+    def arguments(self, ids: Tensor, earlier: int, tensors: Tensors) -> Tensors:
+        arguments, form = {"input_ids": ids}, self.decoder.form
+        if self.decoder.takes_positions:
+            arguments["position_ids"] = torch.arange(earlier, earlier + ids.shape[1])[None]
+        if form and form.growing:  # first, so that the graph reads the length off this one
+            arguments["seen"] = torch.zeros(1, earlier + 1)
+        return arguments | tensors
+
+    def _sources_in(self, subject: Subject) -> list[Tensors]:
+        name = self.model.main_input_name
+        if name == "input_ids":
+            return [{name: self._ids(length)} for length in (9, 14)]
+        if name not in subject.names:
+            raise UsageError(f"task=generate needs an example of the encoder's {name}")
+        return [{name: example[subject.names.index(name)][:1]} for example in subject.examples[:2]]
+
+    def _ids(self, length: int) -> Tensor:
+        """Without the padding token, which some models give no position."""
+        padding: Sequence[int] = [getattr(self.model.config, "pad_token_id", None) or 0]
+        ordinary = np.setdiff1d(np.arange(self._vocabulary), padding)
+        return torch.from_numpy(self._rng.choice(ordinary, (1, length)))
+
+    def _running(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with rolled_back(self.model), kernel_fallbacks(self._notes), torch.no_grad():
+                return function(*args, **kwargs)
+        except Exception as error:
+            message, origin = (
+                "the model fails to generate in PyTorch",
+                Locator(self.model).of_error(error),
+            )
+            raise ExportError(
+                [Finding("model-failed", message, "error", origin, summarize(error))]
+            ) from error

@@ -1,0 +1,129 @@
+"""The child process that runs ncnn over calibration samples, one in memory at a time.
+
+It reads `job.pickle` in its current folder, and leaves `answer.pickle` there.
+"""
+
+import pickle
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from patcher.errors import PatcherError
+from patcher.net.layers import read_layers
+from patcher.net.quantizing.activations import Activations
+from patcher.runtime.generation import Generator
+from patcher.runtime.graph import Graph
+from patcher.runtime.loader import open_files
+from patcher.toolchain.samples import read_sample, write_sample
+
+
+def complete(manifest: Path, samples: Sequence[Path]) -> None:
+    """Adds to each sample the state that the ones before it leave, and its noise."""
+    model: Any = open_files(manifest, None, (), seed=0)
+    for path in samples:
+        arrays = model.completed(read_sample(path))
+        model.step(arrays)
+        write_sample(path, arrays)
+
+
+def outputs(
+    manifest: Path, samples: Sequence[Path], results: Sequence[Path], threads: int | None
+) -> list[float]:
+    """Gives the seconds that each took."""
+    model, seconds = open_files(manifest, threads, ()), []
+    for path, result in zip(samples, results, strict=True):
+        inputs, start = list(read_sample(path).values()), time.thread_time()
+        if isinstance(model, Generator):
+            named = {"logits": model.logits_along(*inputs)}
+        else:
+            pairs = zip(model.manifest.outputs, model.graph.run_blobs(inputs), strict=True)
+            named = {blob.name: array for blob, array in pairs}
+        seconds.append(time.thread_time() - start)
+        write_sample(result, named)
+    return seconds
+
+
+def activations(
+    manifest: Path, samples: Sequence[Path], names: Sequence[str], with_products: bool
+) -> dict[str, Activations]:
+    graph, seen = _graph(manifest), {name: Activations() for name in names}
+    layers = [layer for layer in read_layers(graph.param) if layer.name in seen]
+    for path in samples:
+        with graph.fed(list(read_sample(path).values())) as (extractor, _):
+            for layer in layers:
+                values, is_linear = _values(extractor, layer.inputs[0]), layer.kind == "Gemm"
+                values = values if is_linear else np.moveaxis(values, 1, -1)
+                seen[layer.name].add(
+                    values.reshape(-1, values.shape[-1]), with_products and is_linear
+                )
+    return seen
+
+
+def harms(
+    manifest: Path, samples: Sequence[Path], variants: Sequence[Path], names: Mapping[str, int]
+) -> dict[str, list[float]]:
+    """For each layer, the noise at the outputs if it alone is as in each of its first `variants`.
+
+    Only the first is followed to the outputs. The others are in proportion to their own noise.
+    """
+    graph, others = _graph(manifest), [*map(_graph, variants)]
+    layers, ends = read_layers(graph.param), [b.blob for b in graph.manifest.outputs if not b.role]
+    ends = ends or [blob.blob for blob in graph.manifest.outputs]
+    found = {name: np.zeros(count) for name, count in names.items()}
+    for path in samples:
+        with graph.fed(list(read_sample(path).values())) as (exact, _):
+            exact.set_light_mode(False)
+            wanted, pending = [_values(exact, blob) for blob in ends], dict[str, Any]()
+            for layer in layers:
+                given = {blob: pending.pop(blob) for blob in layer.inputs}
+                pending |= {blob: exact.extract(blob, 1)[1] for blob in layer.outputs}
+                if layer.name not in names:
+                    continue
+                result, own = layer.outputs[0], _values(exact, layer.outputs[0])
+                tried = [_fed(other, given) for other in others[: names[layer.name]]]
+                local = np.array([_noise(own, _values(each, result)) for each in tried])
+                rest = _fed(graph, {**pending, result: tried[0].extract(result)[1]})
+                harm = sum(_noise(x, _values(rest, b)) for x, b in zip(wanted, ends, strict=True))
+                found[layer.name] += harm * local / max(local[0], 1e-30)
+    return {name: each.tolist() for name, each in found.items()}
+
+
+def _graph(manifest: Path) -> Graph:
+    model: Any = open_files(manifest, None, ())
+    return model.graph
+
+
+def _fed(graph: Graph, mats: Mapping[str, Any]) -> Any:
+    extractor = graph.net.create_extractor()
+    for blob, mat in mats.items():
+        extractor.input(blob, mat)
+    return extractor
+
+
+def _values(extractor: Any, blob: str) -> np.ndarray:
+    status, mat = extractor.extract(blob)
+    if status:
+        raise PatcherError(f"ncnn could not compute {blob} (status {status})")
+    return np.array(mat.numpy(batch_index=0))
+
+
+def _noise(exact: np.ndarray, other: np.ndarray) -> float:
+    """Apart from a shift of a whole row, which neither a softmax nor a norm heeds."""
+    with np.errstate(all="ignore"):
+        exact, gaps = (np.where(np.isfinite(exact), x, 0) for x in (exact, other - exact))
+        axis = -1 if exact.shape[-1] > 1 else None
+        share = gaps.var(axis).mean() / (exact.var(axis).mean() or 1)
+    return float(np.nan_to_num(share, nan=1, posinf=1))
+
+
+if __name__ == "__main__":
+    try:
+        job, arguments = pickle.loads(Path("job.pickle").read_bytes())
+        work: Any = {each.__name__: each for each in (complete, outputs, activations, harms)}[job]
+        Path("answer.pickle").write_bytes(pickle.dumps(work(*arguments)))
+    except (PatcherError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,24 @@
+"""Runs converted files in aarch64 ncnn with its default options."""
+
+import pytest
+
+import patcher
+from patcher.toolchain import emulator
+from patcher.toolchain.ncnn_files import NcnnFiles
+from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.toolchain.process import this_python
+
+# Found before the tests get a cache folder of their own.
+EMULATOR = emulator.emulated_python()
+EMULATOR_CACHE = str(emulator.cache_folder())
+needs_arm = pytest.mark.skipif(
+    not (EMULATOR or emulator.is_arm_host()), reason=f"run `{emulator.SETUP_COMMAND}` first"
+)
+
+
+def on_arm(stem, *inputs):
+    files = NcnnFiles(stem.with_suffix(".patcher.json"))
+    backend = Backend("ARM", 1, None, EMULATOR or this_python())
+    (outputs,) = NcnnRunner(files, 120, backend).run([[x.numpy() for x in inputs]])
+    blobs = patcher.load(stem).manifest.outputs
+    return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]

@@ -1,0 +1,37 @@
+"""Small transformers models that generate."""
+
+import torch
+import transformers as T
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SMALL = dict(
+    vocab_size=96, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+    num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=200,
+    tie_word_embeddings=True, pad_token_id=0,
+)  # fmt: skip
+
+
+def lively(model):
+    """As transformers initialises it, a model only repeats its last token."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and "A_log" not in name:
+            torch.nn.init.normal_(weight, std=1.5 * weight.shape[1] ** -0.5)
+    model.generation_config.eos_token_id = None
+    return model.eval()
+
+
+def llama():
+    return lively(T.LlamaForCausalLM(T.LlamaConfig(**SMALL)))
+
+
+def save_with_tokenizer(model, folder):
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w3")
+    tokenizer.chat_template = (
+        "{{ bos_token }} {% for m in messages %}{{ m.content }} w4 {% endfor %}"
+    )
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder), tokenizer

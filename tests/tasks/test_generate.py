@@ -1,0 +1,199 @@
+"""Models that generate, judged by transformers' own `generate`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as T
+from arm_runs import EMULATOR_CACHE, needs_arm
+from generators import SMALL, lively, llama, save_with_tokenizer
+
+import patcher
+from patcher.runtime.sampling import Settings, pick
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PROMPT = torch.tensor([[5, 17, 40, 9, 33]])
+BART = dict(
+    vocab_size=96, d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32,
+    decoder_ffn_dim=32, encoder_attention_heads=2, decoder_attention_heads=2,
+)  # fmt: skip
+
+
+def exported(model, folder, **options):
+    report = patcher.export(
+        model, folder / "m.pt", task="generate", **{"fp16": False, **options}
+    ).report
+    return patcher.load(folder / "m"), report
+
+
+def assert_same_tokens(model, loaded, ids=PROMPT, **settings):
+    settings = {"max_new_tokens": 20, **settings}
+    wanted = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
+    assert loaded.generate(input_ids=ids, **settings).tolist() == wanted.tolist()
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    model, tokenizer = save_with_tokenizer(llama(), folder / "source")
+    model.generation_config.num_beams = 2
+    loaded, report = exported(model, folder)
+    model.generation_config.num_beams = 1
+    return model, tokenizer, loaded, report, folder
+
+
+def test_a_decoder(chat):
+    model, _, loaded, report, folder = chat
+    for ids in (PROMPT, PROMPT[:, :1], torch.randint(3, 96, (1, 170))):
+        assert_same_tokens(model, loaded, ids)
+    assert_same_tokens(model, loaded, repetition_penalty=1.6, no_repeat_ngram_size=2)
+    first, second = loaded.generate(PROMPT, max_new_tokens=2)[0, -2:].tolist()
+    assert_same_tokens(model, loaded, eos_token_id=second)
+    assert_same_tokens(model, loaded, eos_token_id=second, min_new_tokens=4, forced_eos_token_id=7)
+    assert_same_tokens(model, loaded, begin_suppress_tokens=[first], suppress_tokens=[second])
+    assert list(loaded.stream(PROMPT, max_new_tokens=2)) == [first, second]
+    padded = loaded.generate([[0, *PROMPT[0]], [8] * 6], attention_mask=[[0] + [1] * 5, [1] * 6])
+    assert padded[0, 6:8].tolist() == [first, second]
+
+    assert [f.code for f in report.findings] == ["generation-setting"]
+    assert all(blob.is_opaque for blob in loaded.manifest.inputs if blob.role == "cache")
+    assert (folder / "m.ncnn.param").read_text().count(" 7=1") == 2
+    assert (folder / "m.ncnn.bin").stat().st_size < 1.02 * 4 * model.num_parameters()
+
+
+def test_sampling_is_seeded_and_the_context_ends_a_text(chat):
+    loaded = chat[2]
+    a, b, c = (
+        loaded.generate(PROMPT, do_sample=True, temperature=3, seed=n).tolist() for n in (1, 1, 2)
+    )
+    assert a == b != c
+    assert loaded.generate([[5] * 198], max_new_tokens=50).shape == (1, 201)
+
+
+@pytest.mark.parametrize(
+    ("ids", "settings", "complaint"),
+    [
+        ([[5] * 201], {}, "201 tokens, and the model's context is 200"),
+        ([[]], {}, "empty"),
+        ([[5, 96]], {}, "from 0 to 95"),
+        ([[0.5]], {}, "integers"),
+        (PROMPT, {"top_q": 1}, "did you mean top_"),
+        (PROMPT, {"num_beams": 3}, "no beam search"),
+        (PROMPT, {"do_sample": True, "temperature": 0}, "above 0"),
+    ],
+)
+def test_a_bad_call(ids, settings, complaint, chat):
+    with pytest.raises(patcher.UsageError, match=complaint):
+        chat[2].generate(ids, **settings)
+
+
+def test_the_command_uses_the_chat_template_and_no_torch(chat):
+    model, tokenizer, _, _, folder = chat
+    messages = [{"role": "user", "content": "w7 w8 {{ 1 }}"}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    answer = model.generate(inputs.input_ids, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
+    program = "import sys; sys.modules['torch'] = None; from patcher.cli.main import main; main()"
+    words = "generate", folder / "m", messages[0]["content"], "--max-new-tokens", "6"
+    text, speed = subprocess.check_output(
+        [sys.executable, "-c", program, *words], text=True
+    ).splitlines()
+    assert text == tokenizer.decode(answer, skip_special_tokens=True)
+    assert speed.endswith("tokens a second")
+
+
+def test_the_chat_example(chat):
+    command = [sys.executable, EXAMPLES / "chat.py", chat[4] / "m"]
+    first, second = subprocess.check_output(command, input="w7\nw7\n", text=True).splitlines()
+    assert first == "".join(chat[2].answer("w7", max_new_tokens=60)) != second
+
+
+def test_what_cannot_generate_is_refused(cli):
+    with pytest.raises(patcher.UsageError, match="with `generate`, not Linear"):
+        patcher.export(torch.nn.Linear(2, 2), "m.pt", torch.ones(1, 2), task="generate")
+    plain = Path(__file__).parents[1] / "data" / "format1" / "net"
+    assert "--task generate" in cli("generate", plain, "text", status=2).stderr
+
+
+def test_the_chances_of_a_sample_are_transformers():
+    logits, random = np.log([0.05, 0.4, 0.1, 0.25, 0.2], dtype=np.float32), np.random.default_rng(0)
+    scores = torch.from_numpy(logits)[None]
+    for warper in (T.TemperatureLogitsWarper(2.0), T.TopKLogitsWarper(4), T.TopPLogitsWarper(0.7)):
+        scores = warper(None, scores)
+    settings = Settings(do_sample=True, temperature=2, top_k=4, top_p=0.7)
+    drawn = [pick(logits, [1, 1], 1, False, settings, random) for _ in range(3000)]
+    np.testing.assert_allclose(
+        np.bincount(drawn, minlength=5) / 3000, scores.softmax(-1)[0], atol=0.03
+    )
+
+
+KINDS = {
+    "window": lambda: T.MistralForCausalLM(T.MistralConfig(**SMALL, sliding_window=6)),
+    "plain_blobs": lambda: T.Gemma2ForCausalLM(
+        T.Gemma2Config(**SMALL, head_dim=8, sliding_window=6, attn_implementation="eager")
+    ),
+    "alibi": lambda: T.BloomForCausalLM(T.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1)),
+    "positions": lambda: T.GPT2LMHeadModel(
+        T.GPT2Config(vocab_size=96, n_embd=24, n_layer=1, n_positions=40)
+    ),
+    "recurrent": lambda: T.MambaForCausalLM(
+        T.MambaConfig(vocab_size=96, hidden_size=16, num_hidden_layers=1)
+    ),
+    "hybrid": lambda: T.Lfm2ForCausalLM(
+        T.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"])
+    ),
+    "no_cache": lambda: T.OpenAIGPTLMHeadModel(
+        T.OpenAIGPTConfig(vocab_size=96, n_embd=24, n_layer=1)
+    ),
+    "encoder": lambda: T.BartForConditionalGeneration(T.BartConfig(**BART)),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_cache(kind, tmp_path):
+    model = lively(KINDS[kind]())
+    loaded, report = exported(model, tmp_path)
+    assert_same_tokens(model, loaded, use_cache=kind != "no_cache")
+    assert ("no-cache" in {f.code for f in report.findings}) == (kind == "no_cache")
+
+
+@pytest.mark.sweep
+@needs_arm
+def test_on_arm_and_on_vulkan(tmp_path, monkeypatch):
+    monkeypatch.setenv("PNNX_PATCHER_CACHE", EMULATOR_CACHE)
+    _, report = exported(llama(), tmp_path, fp16=True, target=["ncnn-arm", "ncnn-vulkan"])
+    assert any(t.name == "ncnn-arm" and "generated" in t.method for t in report.targets)
+
+
+@pytest.mark.sweep
+def test_whisper_transcribes_any_rate_and_length(cli):
+    import soundfile
+    import soxr
+
+    cli("convert", "hf:openai/whisper-tiny", "--task", "generate", "fp16=0")
+    sentence = "The weather is very nice today, and we are going to the park."
+    subprocess.run(["espeak-ng", "-s", "130", "-w", "said.wav", sentence], check=True)
+    samples, rate = soundfile.read("said.wav")
+    model = T.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    extractor = T.WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
+    features = extractor(
+        soxr.resample(samples, rate, 16_000), sampling_rate=16_000, return_tensors="pt"
+    )
+    loaded = patcher.load("whisper_tiny")
+    for options in ({}, {"language": "german", "task": "translate", "max_new_tokens": 9}):
+        wanted = model.generate(**features, **options)
+        assert loaded.generate(**features, **options).tolist() == wanted.tolist()
+    example = [sys.executable, EXAMPLES / "transcribe.py", "whisper_tiny", "said.wav"]
+    assert subprocess.check_output(example, text=True).strip() == sentence
+
+    long = np.concatenate([samples, np.zeros(31 * rate - samples.size), samples])
+    soundfile.write("long.flac", np.stack([long, long], 1), rate)
+    said = json.loads(cli("generate", "whisper_tiny", "--audio", "long.flac", "--json").stdout)
+    assert said["text"].count("going to the park") == 2
+    assert "not a WAV" in cli("generate", "whisper_tiny", "--audio", __file__, status=2).stderr
