@@ -25,7 +25,8 @@ def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
     found = {}
     for layer in (layer for layer in net if layer.kind != "Input"):
         inputs = list(value_inputs(layer))
-        if layer.kind in _TAKE_MASKS and survey[inputs[-1]].sample.max() <= LARGEST:
+        is_mask = layer.kind in _TAKE_MASKS and survey[inputs[-1]].sample.max() <= LARGEST
+        if is_mask or layer.kind == "Embed":  # whose ids stay integers
             inputs.pop()
         if problems := [survey[blob].fp16_problem for blob in inputs if survey[blob].fp16_problem]:
             found[layer.name] = Reason(f"its input {problems[0]}")
