@@ -70,6 +70,7 @@ def _convert_entry(
 ) -> Proved:
     targets, spec = export_targets(spec), entry.adjusted(spec)
     lowered = capture_and_lower(entry.subject, spec, report)
+    lowered = lowered if entry.takes_random_inputs else replace(lowered, others=[])
     built = through_pnnx(lowered, spec, destinations, folder, report)
     onnx_files = check_targets_and_write_onnx(
         built.prepared, targets, spec, folder, destinations.get(ONNX), report

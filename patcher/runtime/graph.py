@@ -1,5 +1,6 @@
 """One loaded net, fed and read as its manifest says."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ class Graph:
         if options is not None:
             for option in (*_REDUCED_PRECISION, *options):
                 setattr(self.net.opt, f"use_{option}", option in options)
-        if threads:
+        # ncnn ignores this variable, and its threads are many times slower on cores that are busy.
+        if threads := threads or _numbered(os.environ.get("OMP_NUM_THREADS", "") + ",0")[0]:
             self.net.opt.num_threads = threads
         self.param, weights = self.folder / manifest.param, self.folder / manifest.bin
         for file, read in ((self.param, self.net.load_param), (weights, self.net.load_model)):
@@ -126,8 +128,8 @@ def require_held(guard: Blob, values: np.ndarray) -> None:
         raise UsageError(f"the files assume that {guard.about}\nThese inputs break that.")
 
 
-def _numbered(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)]
+def _numbered(text: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", text)]
 
 
 def as_mat(blob: Blob, array: np.ndarray) -> Any:

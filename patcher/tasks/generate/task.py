@@ -27,7 +27,7 @@ from patcher.verify.trials import Trial
 DECODER, ENCODER = "decoder", "encoder"
 
 # Earlier tokens and new ones. The first two examples make both dynamic.
-_CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4)
+_CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4), (7, 9)
 _STEPS = 24  # ncnn's first allocation holds 16 tokens
 _LONG_PROMPT, _STEPS_AFTER_LONG = 150, 8  # more than the loader reads in one call
 _MADE_UP_TEXTS = 8
@@ -75,7 +75,7 @@ class Generating:
         first, second, *others = examples
         entries = [EntryPoint(DECODER, Subject(self.decoder, first, second, others), state)]
         if form:
-            entries[0] = replace(entries[0], in_float=as_inner_products)
+            entries[0] = replace(entries[0], takes_random_inputs=False, in_float=as_inner_products)
         if self._sources:
             entries.append(
                 EntryPoint(
