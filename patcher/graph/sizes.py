@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -133,7 +133,12 @@ def settle(size: Any) -> Any:
 
 
 def substitute(expression: sympy.Basic, binding: Binding) -> Any:
-    value = sympy.sympify(expression.xreplace({s: sympy.Integer(n) for s, n in binding.items()}))
+    """A formula that divides by zero gives 0, which is no size and fails as a condition."""
+    numbers = {symbol: sympy.Integer(size) for symbol, size in binding.items()}
+    try:
+        value = sympy.sympify(expression.xreplace(numbers))
+    except ZeroDivisionError:
+        return 0
     if value.is_Boolean:
         return bool(value)
     return int(value) if value.is_Integer else float(value)
@@ -142,3 +147,18 @@ def substitute(expression: sympy.Basic, binding: Binding) -> Any:
 def as_function(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     """For an expression that is evaluated at thousands of sizes."""
     return sympy.lambdify(symbols, expression, [{"math": math}], PythonPrinter())
+
+
+def as_test(
+    conditions: Iterable[sympy.Basic], symbols: Sequence[sympy.Symbol]
+) -> Callable[..., bool]:
+    """Whether sizes, in the order of `symbols`, meet every condition."""
+    answers = as_function(sympy.Tuple(*conditions), symbols)
+
+    def holds(*sizes: int) -> bool:
+        try:
+            return all(answers(*sizes))
+        except (ArithmeticError, ValueError):
+            return False
+
+    return holds

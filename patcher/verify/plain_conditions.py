@@ -1,11 +1,11 @@
 """Rewrites conditions on sizes as a person would: one `size % 32 == 0` for a network's dozens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 
-from patcher.graph.sizes import as_function
+from patcher.graph.sizes import as_test
 from patcher.torch_private import size_functions
 
 _LONGEST_PERIOD = 512
@@ -21,7 +21,7 @@ def plain_conditions(
     for symbol, (least, most) in ranges.items():
         if not (own := [c for c in conditions if c.free_symbols == {symbol}]):
             continue
-        holds = _test_of(own, symbol)
+        holds = as_test(own, [symbol])
         least = next(filter(holds, range(least, least + _SAMPLED)), least)
         ranges[symbol] = least, most
         tried = [*range(least, least + _SAMPLED), *range(_FAR, _FAR + _LONGEST_PERIOD)]
@@ -36,18 +36,6 @@ def plain_conditions(
 
 def _is_run(sizes: list[int]) -> bool:
     return bool(sizes) and sizes[-1] - sizes[0] + 1 == len(sizes)
-
-
-def _test_of(conditions: Sequence[sympy.Basic], symbol: sympy.Symbol) -> Callable[[int], bool]:
-    answers = as_function(sympy.Tuple(*conditions), [symbol])
-
-    def holds(size: int) -> bool:
-        try:
-            return all(answers(size))
-        except (ArithmeticError, ValueError):
-            return False
-
-    return holds
 
 
 def _as_remainder(symbol: sympy.Symbol, valid: dict[int, bool]) -> list[sympy.Basic] | None:

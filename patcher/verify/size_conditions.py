@@ -10,7 +10,7 @@ import torch
 
 from patcher.graph.evaluate import values_of
 from patcher.graph.ir import Program, type_of
-from patcher.graph.sizes import Binding, SizeAssumption, Sizes, as_function, substitute
+from patcher.graph.sizes import Binding, SizeAssumption, Sizes, as_test, substitute
 from patcher.report.findings import Finding
 from patcher.sources.spec import FP32_TOLERANCE
 from patcher.sources.subject import Subject, shapes_of
@@ -34,12 +34,12 @@ class ValidSizes:
 
     def lowest(self, limit: Binding, count: int) -> list[Binding]:
         """The first few sizes that meet every condition, rising towards `limit`, which does."""
-        answers = as_function(sympy.Tuple(*self.conditions), list(self.ranges))
+        holds = as_test(self.conditions, list(self.ranges))
         rising = (
             {s: min(least + step, limit[s]) for s, (least, _) in self.ranges.items()}
             for step in range(max(limit[s] - least for s, (least, _) in self.ranges.items()))
         )
-        return list(islice((sizes for sizes in rising if all(answers(*sizes.values()))), count))
+        return list(islice((sizes for sizes in rising if holds(*sizes.values())), count))
 
     def allows(self, binding: Binding) -> bool:
         return all(substitute(condition, binding) for condition in self.conditions)
@@ -145,10 +145,12 @@ def _last_true(start: int, holds: Callable[[int], bool]) -> int | None:
 
 
 def _is_monotonic(condition: sympy.Basic) -> bool:
+    """A size that stands twice can make a period without a remainder, as in `n // 2 * 2 < n`."""
     parts = condition.args if isinstance(condition, sympy.And) else [condition]
     is_periodic = any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(condition))
     return not is_periodic and all(
-        getattr(p, "rel_op", "") in ("<", "<=", ">", ">=") for p in parts
+        getattr(part, "rel_op", "") in ("<", "<=", ">", ">=") and part.count(sympy.Symbol) == 1
+        for part in parts
     )
 
 

@@ -9,7 +9,7 @@ from itertools import combinations
 import sympy
 
 from patcher.graph.ir import Program, leaves, type_of
-from patcher.graph.sizes import Binding, as_function, expression_of, is_fixed
+from patcher.graph.sizes import Binding, as_function, as_test, expression_of, is_fixed
 from patcher.graph.types import SYMBOLIC
 from patcher.toolchain.shown_sizes import dynamic_sizes
 
@@ -30,7 +30,7 @@ class SizePicker:
         formulas = dynamic_sizes(program, nodes)
         conditions = [sizes.current(condition.expression) for condition in sizes.conditions]
         conditions += [sympy.Ge(size, 1) for size in formulas]
-        self._conditions = as_function(sympy.Tuple(*set(conditions)), self._symbols)
+        self._meets_conditions = as_test(set(conditions), self._symbols)
         arguments = (x for node in nodes for x in leaves(node.args) if isinstance(x, SYMBOLIC))
         formulas += [sizes.current(expression_of(x)) for x in arguments]
         self._forks = as_function(sympy.Tuple(*_forks(formulas)), self._symbols)
@@ -77,10 +77,7 @@ class SizePicker:
         return dict(zip(self._symbols, point, strict=True))
 
     def _is_valid(self, point: Point) -> bool:
-        try:
-            return min(point) > 1 and all(self._conditions(*point))
-        except (ArithmeticError, ValueError):
-            return False
+        return min(point) > 1 and self._meets_conditions(*point)
 
     def _points(self) -> Iterator[Point]:
         """The line through the examples keeps to any condition that ties one size to another."""

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import patcher
+from patcher.capture.dynamic import capture_all_sizes
+from patcher.sources.subject import Subject
+from patcher.verify.describe import describe
+from patcher.verify.size_conditions import valid_sizes
 
 
 def tried(converted):
@@ -70,6 +74,28 @@ def test_conditions_read_as_a_person_would_write_them(converts):
     assert converted.loaded.manifest.conditions == ["size0 % 4 == 0"]
     with pytest.raises(patcher.UsageError, match=r"the height of \S+ is a multiple of 4"):
         converted.ncnn(torch.randn(1, 3, 10, 8))
+
+
+@pytest.mark.parametrize(
+    ("model", "lengths", "bounds", "conditions"),
+    [
+        (
+            lambda x: x if x.shape[0] // 2 * 2 < x.shape[0] else -x,
+            (7, 9),
+            (1, None),
+            ["size0 % 2 == 1"],
+        ),
+        (lambda x: x.split(16)[-1], (20, 30), (17, 32), []),
+        (lambda x: x if 24 // (x.shape[0] // 2) > 0 else -x, (8, 12), (2, 49), []),
+    ],
+    ids=["odd", "one run", "zero divisor"],
+)
+def test_the_valid_sizes(model, lengths, bounds, conditions):
+    subject = Subject(model, *map(torch.randn, lengths))
+    program = capture_all_sizes(subject, ()).program
+    valid = valid_sizes(program, program, subject.examples)
+    manifest = describe(program, ["x"], ["y"], [torch.float32], {}, valid)
+    assert (*valid.ranges.values(), manifest.conditions) == (bounds, conditions)
 
 
 @pytest.mark.sweep
