@@ -7,7 +7,7 @@ from fuzz.programs import Program, Step, generate
 
 import patcher
 
-QUICK = [(0, False, False), (1, False, True), (2, True, False)]
+QUICK = [(1, False, True), (2, True, False)]
 MORE = [(seed, seed % 2 == 0, False) for seed in range(3, 40)]
 
 

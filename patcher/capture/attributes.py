@@ -100,7 +100,10 @@ def _plain_attributes(owner: Any) -> Iterator[tuple[str, Any]]:
 def _helpers_of(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
     for name, value in _plain_attributes(owner):
         items = enumerate(value) if type(value) in (list, tuple) else [("", value)]
-        yield from ((f"{path}.{name}.{i}".strip("."), x) for i, x in items if _is_helper(type(x)))
+        for index, item in items:
+            kind: Any = type(item)
+            if _is_helper(kind):
+                yield f"{path}.{name}.{index}".strip("."), item
 
 
 @cache

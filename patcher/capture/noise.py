@@ -52,7 +52,7 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
     aten.randint_like: lambda draw, x, *bounds: _integers(draw, x.shape, *bounds).to(x.dtype),
     aten.normal: _normal,
     aten.bernoulli: _bernoulli,
-    aten.normal_: lambda draw, x, *moments: x.copy_(_normal(draw, *moments, size=x.shape)),
+    aten.normal_: lambda draw, x, mean=0, std=1: x.copy_(_normal(draw, mean, std, x.shape)),
     aten.uniform_: lambda draw, x, *bounds: x.copy_(_uniform(draw, x.shape, *bounds)),
     aten.bernoulli_: lambda draw, x, *p: x.copy_(_bernoulli(draw, x, *(p or [0.5]))),
     aten.exponential_: _exponential_,

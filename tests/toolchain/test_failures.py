@@ -133,7 +133,7 @@ def test_a_folder_that_cannot_be_written(path, complaint):
         patcher.export(nn.ReLU(), path, X)
 
 
-@pytest.mark.parametrize("width", [200, 3000], ids=["buffered", "large"])
+@pytest.mark.parametrize("width", [200, pytest.param(3000, marks=pytest.mark.sweep)])
 def test_a_trace_that_cannot_be_written(width, earlier):
     import resource
 
@@ -146,9 +146,9 @@ def test_a_trace_that_cannot_be_written(width, earlier):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def test_running_out_of_memory(earlier):
+def test_running_out_of_memory(tmp_path):
     with pytest.raises(patcher.UsageError, match="memory ran out"):
-        patcher.export(lambda x: x.repeat(1 << 28, 1 << 28).sum(), earlier, X)
+        patcher.export(lambda x: x.repeat(1 << 28, 1 << 28).sum(), tmp_path / "m.pt", X)
 
 
 @torch.library.custom_op("failures::trusting", mutates_args=())

@@ -39,11 +39,6 @@ def test_axes_are_tried_apart_and_at_odd_sizes(converts):
     converted.assert_matches(torch.randn(1, 2, 17, 6))
 
 
-def test_a_size_of_one_that_changes_the_rank_is_left_out(converts):
-    converted = converts(lambda x: x.squeeze(1) * 2, torch.randn(1, 7), inputs2=torch.randn(1, 9))
-    assert converted.loaded.manifest.sizes["size0"]["min"] == 2
-
-
 def test_a_table_limits_a_sum_of_sizes_and_equal_sizes_are_one(converts):
     table = nn.Embedding(30, 1).requires_grad_(False)
 
@@ -87,8 +82,9 @@ def test_conditions_read_as_a_person_would_write_them(converts):
         ),
         (lambda x: x.split(16)[-1], (20, 30), (17, 32), []),
         (lambda x: x if 24 // (x.shape[0] // 2) > 0 else -x, (8, 12), (2, 49), []),
+        (lambda x: x[None].squeeze(1) * 2, (7, 9), (2, None), []),
     ],
-    ids=["odd", "one run", "zero divisor"],
+    ids=["odd", "one run", "zero divisor", "squeeze"],
 )
 def test_the_valid_sizes(model, lengths, bounds, conditions):
     subject = Subject(model, *map(torch.randn, lengths))
