@@ -36,8 +36,9 @@ These hold throughout:
 
 - ncnn computes in float32. Integers are exact up to 16,777,216. Narrow ones wrap only at a cast.
 - Division by zero gives NaN, where PyTorch gives infinity.
-- Random numbers, and results whose size depends on values (`nonzero`, `unique`, boolean indexing),
-  cannot reach an output. Neither can matrix factorisations."""
+- Results whose size depends on values (`nonzero`, `unique`, boolean indexing) cannot reach an
+  output of a PyTorch model. Neither can matrix factorisations.
+- Uniform and normal random numbers become inputs that the loader draws."""
 
 ONNX_INTRODUCTION = """\
 Each is read in every opset from 7 on, and then has the limits of the PyTorch operators that compute

@@ -1,0 +1,66 @@
+"""Exports each case of a suite with the defaults, and runs it in aarch64 ncnn with its defaults.
+
+    pnnx-patcher setup-arm
+    python on_arm.py suites/models.py [NAME ...]
+
+The inputs are ones that the export never saw. The error is a share of each output's largest value.
+"""
+
+import importlib
+import statistics
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import judge
+import numpy as np
+import torch
+from case import Case
+from score import draw
+
+import patcher
+from patcher.toolchain.emulator import emulated_python, is_arm_host
+from patcher.toolchain.ncnn_files import NcnnFiles
+from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.toolchain.process import this_python
+
+
+def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
+    """The measured one, the predicted one, and the share of the work in fp16."""
+    torch.manual_seed(0)
+    model, second = case.model().eval(), case.inputs2 and draw(case.inputs2, 5)
+    precision = patcher.export(
+        model, folder / "m.pt", draw(case.inputs, 1), second
+    ).report.precision
+    inputs, backend = (
+        draw(case.inputs, 2),
+        Backend("ARM", 1, None, emulated_python() or this_python()),
+    )
+    runner = NcnnRunner(NcnnFiles(folder / "m.patcher.json"), 3600, backend)
+    pairs = zip(
+        judge.reference(model, inputs), runner.run([[x.numpy() for x in inputs]])[0], strict=False
+    )
+    gaps = [
+        np.abs(got.reshape(want.shape) - np.asarray(want)).max() / np.abs(np.asarray(want)).max()
+        for want, got in pairs
+    ]
+    return float(np.max(gaps)), precision.predicted_error, precision.fp16_share
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if not (emulated_python() or is_arm_host()):
+        sys.exit("run `pnnx-patcher setup-arm` first")
+    sys.path.append(str(Path(sys.argv[1]).parent))
+    measured = []
+    for case in importlib.import_module(Path(sys.argv[1]).stem).CASES:
+        if case.name in sys.argv[2:] or not sys.argv[2:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                error, predicted, share = errors_of(case, Path(scratch))
+            measured.append(error)
+            print(
+                f"{case.name:<28} {error:.2g}, predicted {predicted:.2g}; {share:.1%} in fp16",
+                flush=True,
+            )
+    print(f"median {statistics.median(measured):.2g}, largest {np.max(measured):.2g}")
