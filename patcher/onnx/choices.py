@@ -28,7 +28,7 @@ HEADROOM = 2  # a bound is this many times what the examples need
 
 @dataclass
 class Choices:
-    switches: set[Origin]  # the `If` nodes that no float decides
+    switches: set[Origin]  # the `If` nodes by which a flag picks one of two networks
     growing: tuple[int, int] | None  # the input and the axis that bounds are multiples of
     branches: dict[Site, bool | None] = field(default_factory=dict)  # None computes both
     multiples: dict[Site, int] = field(default_factory=dict)

@@ -27,7 +27,11 @@ def make_choices(
     ]
     if not found:
         return None
-    switches = {step.origin for step, sources in found if not any(map(_is_float, sources))}
+    switches = {
+        step.origin
+        for step, sources in found
+        if not any(map(_is_float, sources)) and _has_weights(step)
+    }
     longest = max(dynamic_axes, key=lambda at: examples[0][at[0]].shape[at[1]], default=None)
     choices = Choices(switches, longest)
     with torch.random.fork_rng([]):
@@ -55,6 +59,13 @@ def _with_sources(plan: Plan, behind: dict[Any, Sources]) -> Iterator[tuple[Step
             sources |= {None}
         if step.operator not in ("Shape", "Size"):
             behind.update(dict.fromkeys(filter(None, step.outputs), sources))
+
+
+def _has_weights(step: Step) -> bool:
+    return any(
+        any(x.ndim > 1 for x in body.constants.values()) or any(map(_has_weights, body.steps))
+        for body in step.bodies.values()
+    )
 
 
 def _is_float(source: ir.Value | None) -> bool:

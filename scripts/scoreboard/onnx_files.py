@@ -4,7 +4,7 @@
     python scripts/scoreboard/onnx_files.py exported [-k REGEX] [--keep DIR]
 
 `standard` takes the operator cases of the onnx package. `exported` takes suites/models.py through
-PyTorch's default exporter. A case is absent if it cannot be written, or onnxruntime gets it wrong.
+PyTorch's default exporter. A case is absent if it cannot be written, or onnxruntime fails on it.
 """
 
 import argparse
@@ -89,9 +89,9 @@ def _export(case: Any) -> tuple[int, list[Trial]]:
         varying = (axis for axis in range(a.ndim) if a.shape[axis] != b.shape[axis])
         shapes[a] = dict.fromkeys(varying, torch.export.Dim.AUTO)
     dynamic = shapes.dynamic_shapes(model, draws[0]) if case.inputs2 else None
-    trials = [([x.numpy() for x in each], judge.reference(model, each)) for each in draws]
     torch.onnx.export(model, draws[0], "net.onnx", dynamic_shapes=dynamic)
-    return 2 if case.inputs2 else 1, trials
+    arrays = [[x.numpy() for x in each] for each in draws]
+    return 2 if case.inputs2 else 1, [(each, _onnxruntime(*each)) for each in arrays]
 
 
 def _onnxruntime(*inputs: np.ndarray) -> list[np.ndarray]:

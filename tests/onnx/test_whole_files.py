@@ -18,10 +18,10 @@ def either(first, second):
 def test_a_flag_is_guarded_a_float_condition_is_computed_and_state_is_carried(cli):
     file = File.of(
         f"""(float[3] x, float[3] state, int64 rate) => (float[3] y, float[3] next) {{
-        is_fast = Equal(rate, fast) h = If{either("Tanh(x)", "Exp(x)")}(is_fast)
+        is_fast = Equal(rate, fast) h = If{either("MatMul(x, w)", "Exp(x)")}(is_fast)
         total = ReduceSum<keepdims=0>(x) is_up = Greater(total, nil)
         y = If{either("Add(h, state)", "Sub(h, state)")}(is_up) next = Mul(y, x) }}""",
-        fast=16000, nil=np.float32(0),
+        fast=16000, w=randn(3, 3), nil=np.float32(0),
     )  # fmt: skip
     printed = file.convert(cli, (randn(3), randn(3), 16000), words=["--state", "state=next"])
     assert "a condition stays true" in printed

@@ -19,7 +19,7 @@ _MOST_TURNS = 10_000  # each is written out
 _LIMITS = f"a count that is fixed, and at most {_MOST_TURNS:,}"
 
 
-@reads("If", chooses=True, limits="on a flag or between two shapes, only the example's branch")
+@reads("If", chooses=True, limits="between two networks or two shapes, the example's branch")
 def branch(condition: Tensor, *, then_branch: Body, else_branch: Body) -> Any:
     if not (run := RUN.get()):
         return then_branch() if condition else else_branch()
