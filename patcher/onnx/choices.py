@@ -30,6 +30,7 @@ HEADROOM = 2  # a bound is this many times what the examples need
 class Choices:
     switches: set[Origin]  # the `If` nodes by which a flag picks one of two networks
     growing: tuple[int, int] | None  # the input and the axis that bounds are multiples of
+    settings: dict[Any, Tensor]  # the inputs that must be numbers, such as a shape or a `k`
     branches: dict[Site, bool | None] = field(default_factory=dict)  # None computes both
     multiples: dict[Site, int] = field(default_factory=dict)
     claims: dict[str, None] = field(default_factory=dict)
@@ -100,6 +101,14 @@ def assume(claim: str, is_broken: Tensor) -> None:
             return
     if is_broken.any():
         raise Unsupported(f"it converts only if {claim}")
+
+
+def held(value: Any, x: Any) -> Any:
+    """A setting has the example's numbers. Any other value is left as it is."""
+    if not (run := RUN.get()) or (fixed := run.choices.settings.get(value)) is None:
+        return x
+    assume(f"{value.name} stays {fixed.tolist()}", x != fixed)
+    return fixed
 
 
 def bounded(find: Callable[[], Tensor], is_needed: bool, least: int = 0) -> Count | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from patcher.errors import ExportError, Unsupported
 from patcher.graph.ir import leaves
 from patcher.onnx.advice import cut_at
-from patcher.onnx.choices import RUN, Run
+from patcher.onnx.choices import RUN, Run, held
 from patcher.onnx.definitions import body_of, by_reference
 from patcher.onnx.fusions import fuse
 from patcher.onnx.padded import Padded
@@ -104,6 +104,7 @@ def _run(plan: Plan, outer: Mapping[Any, Any], at: At, *inputs: Any) -> tuple[An
             run.origin = step.origin
         operands = [None if value is None else values.get(value) for value in step.inputs]
         try:
+            operands = list(map(held, step.inputs, operands))
             results = _results(step, operands, values, plan.opsets, at)
             _require_outputs(step, results)
             if run and step.reader and step.reader.is_random:

@@ -11,6 +11,7 @@ from patcher.errors import ExportError
 from patcher.onnx.choices import Choices
 from patcher.onnx.replay import replay
 from patcher.onnx.steps import Plan, Step
+from patcher.onnx.values import known
 
 Sources = frozenset[ir.Value | None]  # the inputs whose values matter, and None for noise
 
@@ -20,12 +21,19 @@ def make_choices(
 ) -> Choices | None:
     """None if the file leaves nothing open."""
     behind: dict[Any, Sources] = {value: frozenset([value]) for value in plan.inputs}
+    steps = list(_with_sources(plan, behind))
+    wanted = {x for step, _ in steps if step.reader for x in step.reader.settings(step.inputs)}
+    settings = {
+        value: known(x.clone())
+        for value, x, *others in zip(plan.inputs, *examples, strict=True)
+        if value in wanted and all(torch.equal(x, other) for other in others)
+    }
     found = [
         (step, sources)
-        for step, sources in _with_sources(plan, behind)
+        for step, sources in steps
         if step.reader and (step.reader.is_random or (step.reader.chooses and sources))
     ]
-    if not found:
+    if not (found or settings):
         return None
     switches = {
         step.origin
@@ -33,7 +41,7 @@ def make_choices(
         if not any(map(_is_float, sources)) and _has_weights(step)
     }
     longest = max(dynamic_axes, key=lambda at: examples[0][at[0]].shape[at[1]], default=None)
-    choices = Choices(switches, longest)
+    choices = Choices(switches, longest, settings)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         for example in examples:

@@ -103,3 +103,11 @@ def test_a_refusal_by_a_later_stage_speaks_of_the_file(cli):
     printed = file.convert(cli, [x], status=1)
     assert "the ONNX operator TopK cannot be converted" in printed
     assert "culprit" in printed and "cut the file at h" in printed
+
+
+def test_an_input_that_is_a_setting_keeps_the_examples_value(cli):
+    file = File.of("(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
+    file.convert(cli, (randn(6), [2, 3]))
+    file.assert_matches_in_ncnn(randn(6), [2, 3])
+    with pytest.raises(patcher.UsageError, match=r"shape stays \[2, 3\]"):
+        patcher.load("net")(randn(6), [3, 2])

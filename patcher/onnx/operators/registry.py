@@ -49,19 +49,27 @@ class Reader:
     def takes(self, count: int) -> bool:
         return count <= len(self._inputs) or any(p.kind is p.VAR_POSITIONAL for p in self._inputs)
 
+    def settings(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those of the inputs that it takes as Python's numbers."""
+        pairs = zip(self._inputs, inputs, strict=False)
+        return [x for parameter, x in pairs if _kinds(parameter) & {list, int, float}]
+
     def __call__(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
         parameters = chain(self._inputs, repeat(self._inputs[-1])) if inputs else ()
         results = self.function(*map(_argument, parameters, inputs), **attributes)
         return tuple(results) if isinstance(results, tuple) else (results,)
 
 
+def _kinds(parameter: inspect.Parameter) -> set[Any]:
+    hint = parameter.annotation
+    options = get_args(hint) if isinstance(hint, UnionType) else [hint]
+    return {get_origin(option) or option for option in options}
+
+
 def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     if value is None:
         return None if parameter.default is parameter.empty else parameter.default
-    hint = parameter.annotation
-    kinds = {
-        get_origin(k) or k for k in (get_args(hint) if isinstance(hint, UnionType) else [hint])
-    }
+    kinds = _kinds(parameter)
     if list in kinds:
         return as_list(value)
     if kinds & {int, float}:
