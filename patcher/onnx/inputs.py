@@ -1,6 +1,7 @@
 """Example inputs for an ONNX model, from the shapes that it declares."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,16 @@ _SIZES = ((64, 96), (224, 448), (16, 24))
 def load_onnx_file(path: Path) -> Source:
     """Open sizes stay dynamic if the model runs at some usual ones. Else the user gives them."""
     model = OnnxModel(read_onnx(path))
-    failure = ""
+    try:
+        model.open()
+    except Exception as error:
+        raise UsageError(f"onnxruntime cannot run {path}: {summarize(error)}") from error
     for first, second in _candidates(model.model):
-        try:
+        with suppress(Exception):  # the sizes or the values are not ones that it takes
             for example in (first, second):
                 model(**example)
-        except Exception as error:
-            failure = failure or summarize(error)
-        else:
             is_fixed = all(first[name].shape == second[name].shape for name in first)
             return Source(model, path.stem, path, first, None if is_fixed else second)
-    if all(value.shape and value.shape.is_static() for value in model.model.graph.inputs):
-        raise UsageError(f"onnxruntime cannot run {path}: {failure}")
     return Source(model, path.stem, path, _example(model.model, 1, _SIZES[0][0]))
 
 

@@ -27,8 +27,8 @@ def spell_out_integer_operators(model: ir.Model) -> ir.Model:
     return model
 
 
-def _real(tape: Tape, codes: Any, scale: Any, zero: Any, axis: int = 1) -> ir.Value:
-    return tape.op("DequantizeLinear", [codes, scale, zero], {"axis": axis}, domain=MICROSOFT)
+def _real(tape: Tape, *coded: Any, axis: int = 1) -> ir.Value:
+    return tape.op("DequantizeLinear", coded, {"axis": axis}, domain=MICROSOFT)
 
 
 def _coded(tape: Tape, y: ir.Value, scale: Any = None, zero: Any = None) -> ir.Value:
@@ -45,7 +45,7 @@ def _of_operands(operator: str, *axes: int) -> Callable[..., ir.Value]:
     """Each operand is followed by its scale and its zero point, and then come the result's."""
 
     def form(tape: Tape, attributes: Attributes, *inputs: Any) -> ir.Value:
-        operands = [_real(tape, *inputs[3 * n : 3 * n + 3], axis) for n, axis in enumerate(axes)]
+        operands = [_real(tape, *inputs[3 * n : 3 * n + 3], axis=a) for n, a in enumerate(axes)]
         for name in ("channels_last", "opset"):  # `_form_of` has seen that they change nothing
             attributes.pop(name, None)
         return _coded(tape, tape.op(operator, operands, attributes), *inputs[3 * len(axes) :])
@@ -55,14 +55,14 @@ def _of_operands(operator: str, *axes: int) -> Callable[..., ir.Value]:
 
 def _convolution(tape: Tape, attributes: Attributes, *inputs: Any) -> ir.Value:
     bias = _real_bias(tape, (*inputs, None)[8], inputs[1], inputs[4])
-    operands = [_real(tape, *inputs[:3]), _real(tape, *inputs[3:6], 0), bias]
+    operands = [_real(tape, *inputs[:3]), _real(tape, *inputs[3:6], axis=0), bias]
     return _coded(tape, tape.op("Conv", operands, attributes), *inputs[6:8])
 
 
 def _gemm(tape: Tape, attributes: Attributes, *inputs: Any) -> ir.Value:
     columns = 0 if "transB" in attributes and attributes["transB"].value else 1
     bias = _real_bias(tape, (*inputs, None)[6], inputs[1], inputs[4])
-    operands = [_real(tape, *inputs[:3]), _real(tape, *inputs[3:6], columns), bias]
+    operands = [_real(tape, *inputs[:3]), _real(tape, *inputs[3:6], axis=columns), bias]
     if "alpha" in attributes:  # which scales the bias too
         attributes["beta"] = attributes["alpha"].value
     return _coded(tape, tape.op("Gemm", operands, attributes), *inputs[7:])

@@ -58,6 +58,10 @@ class OnnxModel(ForeignModel):
         self.model, self._forms = model, _Forms(model)
         self.names = [str(value.name) for value in model.graph.inputs]
 
+    def open(self) -> None:
+        """Raises if onnxruntime cannot load the file."""
+        self._forms.session({})
+
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         if len(args) + len(kwargs) != len(self.names) or given.keys() != set(self.names):

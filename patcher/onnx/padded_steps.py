@@ -318,7 +318,10 @@ def _reduction(call: _Call) -> Results:
         for axis in x.counts.keys() & axes:
             filler = filler.narrow(axis, 0, 1)
         is_real = Padded(torch.ones_like(x.data, dtype=torch.bool), x.counts).filled(False, axes)
-        assume("there is something to take the extreme of", math.prod(c.value for c in counts) == 0)
+        assume(
+            "there is something to take the extreme of",
+            torch.stack([count.value for count in counts]) == 0,
+        )
         (y,) = call.run(torch.where(is_real, x.data, filler))
     else:
         (y,) = call.run(x.filled(filler, axes))

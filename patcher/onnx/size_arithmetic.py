@@ -78,7 +78,12 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "ReduceMax": torch.sym_max, "ReduceMin": torch.sym_min,
 }  # fmt: skip
 # Of counts these make a count, whose bound is the same function of their bounds.
-_GROWING = {"Add": torch.add, "Mul": torch.mul, "Max": torch.maximum, "Min": torch.minimum}
+_GROWING: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": torch.add,
+    "Mul": torch.mul,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+}
 # Operators that only move elements, with the inputs that they move.
 _MOVES = {
     **dict.fromkeys(

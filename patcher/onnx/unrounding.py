@@ -37,8 +37,7 @@ def without_roundings(model: ir.Model) -> ir.Model:
 def _grid(node: ir.Node) -> tuple[float, Any] | None:
     """The scale and the zero point, if each is one constant."""
     scale, zero = (*node.inputs, None)[1:3]
-    stored = [x and ir.convenience.get_const_tensor(x) for x in (scale, zero)]
-    step, middle = stored
+    step, middle = (ir.convenience.get_const_tensor(x) if x else None for x in (scale, zero))
     if step is None or middle is None or step.size != 1 or middle.dtype.bitwidth < 8:
         return None
     is_plain = step.dtype is ir.DataType.FLOAT and middle.dtype.is_integer()
