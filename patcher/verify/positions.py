@@ -43,6 +43,9 @@ class Lookup:
         if len(symbols) < 2:
             return None
         base = dict(bindings[0])
+        # Buckets of relative positions follow the sizes at first, but never leave their table.
+        if 0 <= self._last(base | {s: base[s] + self.length for s in symbols}) < self.length:
+            return None
         grown = [base | {s: base[s] + step} for s in symbols for step in (1, 5)]
         probes = [*bindings, *grown]
         lasts = [self._last(binding) for binding in probes]

@@ -1,6 +1,6 @@
 """Tokens a second in ncnn and in PyTorch, each with its cache, on one thread.
 
-python generation.py [FOLDER]    # where the files are kept, so that a second run reuses them
+python generation.py [FOLDER [NAME ...]]    # the folder keeps the files for a second run
 """
 
 import sys
@@ -78,6 +78,6 @@ if __name__ == "__main__":
     T.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         place = Path(sys.argv[1] if len(sys.argv) > 1 else scratch)
-        rows = [row for name in MODELS for row in measure(name, place)]
+        rows = [row for name in sys.argv[2:] or MODELS for row in measure(name, place)]
     headings = "Model", "Same tokens", ".bin over weights", "Context", "PyTorch", "ncnn", "Ratio"
     print_table(headings, rows)

@@ -150,6 +150,11 @@ KINDS = {
     "no_cache": lambda: T.OpenAIGPTLMHeadModel(
         T.OpenAIGPTConfig(vocab_size=96, n_embd=24, n_layer=1)
     ),
+    "buckets": lambda: T.T5ForConditionalGeneration(
+        T.T5Config(
+            vocab_size=96, d_model=16, d_kv=4, d_ff=32, num_layers=1, decoder_start_token_id=0
+        )
+    ),
     "encoder": lambda: T.BartForConditionalGeneration(T.BartConfig(**BART)),
 }
 
