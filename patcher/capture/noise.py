@@ -27,6 +27,10 @@ def _normal(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Shape | None = No
     return draw("normal", torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
 
 
+def _normal_(draw: Draw, x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
+    return x.copy_(_normal(draw, mean, std, x.shape))
+
+
 def _uniform(draw: Draw, size: Shape, low: float = 0, high: float = 1) -> Tensor:
     return draw("uniform", size) * (high - low) + low
 
@@ -52,7 +56,7 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
     aten.randint_like: lambda draw, x, *bounds: _integers(draw, x.shape, *bounds).to(x.dtype),
     aten.normal: _normal,
     aten.bernoulli: _bernoulli,
-    aten.normal_: lambda draw, x, mean=0, std=1: x.copy_(_normal(draw, mean, std, x.shape)),
+    aten.normal_: _normal_,
     aten.uniform_: lambda draw, x, *bounds: x.copy_(_uniform(draw, x.shape, *bounds)),
     aten.bernoulli_: lambda draw, x, *p: x.copy_(_bernoulli(draw, x, *(p or [0.5]))),
     aten.exponential_: _exponential_,

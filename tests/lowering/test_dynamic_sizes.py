@@ -177,7 +177,7 @@ def test_a_trace_names_the_second_shape_that_keeps_it_dynamic():
 def test_a_size_that_never_varied_is_a_condition(converts):
     converted = converts(lambda x: in_windows(x, 200), sequence(280), inputs2=sequence(300))
     converted.assert_matches(sequence(390))
-    with pytest.raises(patcher.UsageError, match="must meet"):
+    with pytest.raises(patcher.UsageError, match="from 201 to 400"):
         converted.ncnn(sequence(401))
 
 
