@@ -16,6 +16,8 @@ import generate_docs
 import pnnx
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = {"python": sys.executable, "pnnx": pnnx.EXEC_PATH}

@@ -82,7 +82,7 @@ def _convert_entry(
     choice = choose_precision(built, targets, spec)
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
     _prove_state(built.prepared, choice.runs, spec, report)
-    choice.describe_in(report)
+    choice.describe_in(report, name_every_module=spec.record_layers)
     valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
     manifest = replace(built.manifest(valid), fp16=choice.has_fp16)
     return Proved(built, choice.precision, choice.runs.files, manifest, onnx_files)

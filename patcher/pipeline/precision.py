@@ -11,6 +11,7 @@ from patcher.errors import ExportError
 from patcher.net import search
 from patcher.net.exact import exact_layers
 from patcher.net.grids import has_unsafe_grid
+from patcher.net.kinds import is_product
 from patcher.net.limits import weight_problem
 from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
@@ -47,10 +48,15 @@ class Choice:
         able = {x.name for x in self.built.net if any(w.slot.is_tagged for w in x.weights)}
         return any(map(self.precision.stores_fp16, able)) if able else self.precision.fp16_weights
 
-    def describe_in(self, report: Report) -> None:
-        """Once the targets have had their say."""
+    def describe_in(self, report: Report, name_every_module: bool) -> None:
+        """Once the targets have had their say. It takes a run to find layers' modules."""
         net, kept, share = self.built.net, self.precision.in_fp32, 1.0
-        if kept:
+        costly = (
+            is_product(x) or kept[x.name].is_unusual or kept[x.name].is_measured
+            for x in net
+            if x.name in kept
+        )
+        if any(costly) or (kept and name_every_module):
             example = self.built.prepared.tests.trials[0]
             survey = self.runs.runner().survey(example.arrays)
             program = self.built.prepared.program

@@ -10,6 +10,8 @@ from torch import nn
 
 import patcher
 
+pytestmark = pytest.mark.slow
+
 PEAK_OF_A_RUN = """
 import sys, numpy, patcher
 patcher.load(sys.argv[1])(*numpy.load(sys.argv[2]).values())

@@ -10,6 +10,8 @@ import transformers
 
 import patcher
 
+pytestmark = pytest.mark.slow
+
 TINY = {
     "vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2,
     "num_key_value_heads": 1, "intermediate_size": 24, "use_cache": False, "initializer_range": 0.2,

@@ -11,6 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FILES = {
     "pyproject.toml": """\

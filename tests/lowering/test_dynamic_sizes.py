@@ -11,6 +11,8 @@ from torch import nn
 
 import patcher
 
+pytestmark = pytest.mark.slow
+
 PLACES = nn.Embedding(40, 6).requires_grad_(False)
 LSTM = nn.LSTM(6, 4, batch_first=True).requires_grad_(False)
 

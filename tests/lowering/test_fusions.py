@@ -11,6 +11,8 @@ from torch import nn
 
 import patcher
 
+pytestmark = pytest.mark.slow
+
 ATTENTION = {"SDPA", "MultiHeadAttention"}
 
 

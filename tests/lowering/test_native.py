@@ -10,6 +10,8 @@ from rule_cases import fixed, signed
 
 from patcher.lowering.native import NATIVE, Kind
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 
 SHAPE = 1, 4, 7, 9

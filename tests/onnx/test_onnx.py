@@ -13,6 +13,8 @@ from torch import nn
 
 import patcher
 
+pytestmark = pytest.mark.slow
+
 NOT_FOR_NPUS = {"SelectiveScan", "Einsum", "Loop", "Scan", "If"}
 
 

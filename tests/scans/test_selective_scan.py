@@ -8,6 +8,8 @@ from torch import nn
 import patcher
 from patcher import selective_scan
 
+pytestmark = pytest.mark.slow
+
 
 def loop(u, delta, A, B, C, D, z, bias, initial):
     u, delta, A, B, C, state = (x.double() for x in (u, delta, A, B, C, initial))

@@ -152,7 +152,7 @@ def test_without_an_emulator_the_error_is_only_predicted(cli):
         patcher.load("classifier", precision="fp16")
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @needs_arm
 def test_the_target_runs_mends_and_verifies(cli, monkeypatch):
     monkeypatch.setenv("PNNX_PATCHER_CACHE", EMULATOR_CACHE)

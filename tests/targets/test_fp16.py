@@ -16,6 +16,8 @@ from patcher.targets.vulkan import MODES
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import NcnnRunner, vulkan_device
 
+pytestmark = pytest.mark.slow
+
 CASES = {case.name: case for case in models.CASES}
 
 

@@ -23,7 +23,10 @@ from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import NcnnRunner
 from patcher.verify.trials import FRESH_TRIALS, FreshTrials, example_trials
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc"),
+]
 
 X = torch.ones(1, 4)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from rule_cases import fixed
 from torch import nn
 
+import patcher
 from patcher.capture.dynamic import capture_all_sizes
 from patcher.sources.subject import Subject
 from patcher.verify import test_set
@@ -135,18 +136,17 @@ def test_an_output_that_is_only_rounding_noise_passes():
     assert verdict(lambda x: x * 1e-7, lambda x: x * 2e-7, x).failures
 
 
-def test_pixels_and_labels_stay_in_fp16(converts):
+def test_pixels_and_labels_stay_in_fp16(tmp_path):
     body = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 3, 3)).requires_grad_(False)
 
     def model(x):
         return (body(x).sigmoid() * 255).round().to(torch.uint8), body(x).argmax(1)
 
     x = torch.randn(1, 3, 64, 64)
-    converted = converts(model, x, fp16=True)
-    report = converted.result.report
+    report = patcher.export(model, tmp_path / "m.pt", x).report
     assert report.precision.fp16_share == 1
     assert [finding.code for finding in report.findings] == ["ties"]
-    pixels, labels = converted.ncnn(x)
+    pixels, labels = map(torch.from_numpy, patcher.load(tmp_path / "m")(x).values())
     assert (pixels.int() - model(x)[0]).abs().max() == 1
     assert (labels == model(x)[1]).float().mean() > 0.99
 
