@@ -15,7 +15,7 @@ from torch import nn
 
 import patcher
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sweep
 
 CASES = {case.name: case for case in models.CASES}
 NAMES = "vit swin t5 rt_detr whisper sd_unet f5_tts_dit_dynamic qwen_omni_dit qwen_omni_bigvgan"

@@ -137,7 +137,8 @@ def test_an_output_that_is_only_rounding_noise_passes():
 
 
 def test_pixels_and_labels_stay_in_fp16(tmp_path):
-    body = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 3, 3)).requires_grad_(False)
+    """With 16 channels ARM would use Winograd's form, whose predicted error is over a level."""
+    body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 3, 3)).requires_grad_(False)
 
     def model(x):
         return (body(x).sigmoid() * 255).round().to(torch.uint8), body(x).argmax(1)
