@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from patcher.net.kinds import Binary
-from patcher.net.layers import Layer
+from patcher.net.layers import Layer, linear_gemm
 from patcher.net.net import Step, chain
-from patcher.net.weights import Weight
 
 HAS_MASK, SCALE, HAS_CACHE = 5, 6, 7  # settings of SDPA and of MultiHeadAttention
 _SWAP_HEADS_AND_ROWS: Step = "Permute", {0: 2}
@@ -30,16 +29,9 @@ def split_attention(layer: Layer) -> list[Layer]:
     layers = [Layer("Split", f"{name}_split", (last,), tuple(copies), origin=origin)]
 
     def linear(number: int, source: str, result: str) -> Layer:
-        weight, bias = layer.weights[2 * number : 2 * number + 2]
-        rows = bias.slot.count
-        settings = {3: 1, 5: 1, 6: 1, 8: rows, 9: weight.slot.count // rows, 10: 4}
-        weights, text = (
-            (weight, Weight.of(bias.values, True)),
-            {n: str(v) for n, v in settings.items()},
-        )
-        return Layer(
-            "Gemm", f"{name}_{'qkvo'[number]}", (source,), (result,), text, weights, origin
-        )
+        weights = layer.weights[2 * number : 2 * number + 2]
+        rows = weights[1].slot.count
+        return linear_gemm(f"{name}_{'qkvo'[number]}", source, result, rows, weights, origin)
 
     by_head = [f"{name}_{part}_heads" for part in "qkv"]
     to_heads: list[Step] = [("Reshape", {0: width // heads, 1: heads, 2: -1}), _SWAP_HEADS_AND_ROWS]

@@ -30,6 +30,17 @@ class Layer:
         return " ".join([counts, *self.inputs, *self.outputs, *settings])
 
 
+def linear_gemm(
+    name: str, source: str, result: str, rows: int, weights: Sequence[Weight], origin: Origin
+) -> Layer:
+    """`x @ matrix.T + bias`, from a matrix of so many rows and any bias."""
+    matrix, *bias = weights
+    settings = {3: 1, 5: 1, 6: 1, 8: rows, 9: matrix.slot.count // rows, 10: 4 if bias else -1}
+    text = {number: str(value) for number, value in settings.items()}
+    tagged = matrix, *(Weight.of(each.values, True) for each in bias)
+    return Layer("Gemm", name, (source,), (result,), text, tagged, origin)
+
+
 def read_layers(path: Path) -> list[Layer]:
     """Without their weights."""
     try:

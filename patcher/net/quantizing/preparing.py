@@ -7,7 +7,7 @@ import numpy as np
 
 from patcher.net.attention import split_attention
 from patcher.net.kinds import Shapes
-from patcher.net.layers import Layer
+from patcher.net.layers import Layer, linear_gemm
 from patcher.net.linear import matrix_of
 from patcher.net.net import Net, Step, chain
 from patcher.net.quantizing.activations import Activations
@@ -42,7 +42,7 @@ def with_gemms(net: Net, shapes: Shapes) -> Net:
 
 
 def _as_gemm(layer: Layer, shape: tuple[int, ...]) -> list[Layer]:
-    (matrix, *bias), (rows, depth) = layer.weights, matrix_of(layer).shape
+    rows, depth = matrix_of(layer).shape
     is_flattened = len(shape) != 2 or shape[1] != depth
     after: list[Step] = [("Reshape", {0: -1})] if is_flattened else []
     if activation := layer.setting(_ACTIVATION):
@@ -50,13 +50,10 @@ def _as_gemm(layer: Layer, shape: tuple[int, ...]) -> list[Layer]:
         after.append((_ACTIVATIONS[activation], dict(enumerate(values))))
     source = f"{layer.name}_row" if is_flattened else layer.inputs[0]
     result = f"{layer.name}_product" if after else layer.outputs[0]
-    settings = {3: 1, 5: 1, 6: 1, 8: rows, 9: depth, 10: 4 if bias else -1}
-    text = {number: str(value) for number, value in settings.items()}
-    weights = matrix, *(Weight.of(each.values, True) for each in bias)
     before: list[Step] = [("Reshape", {0: depth, 1: 1})] if is_flattened else []
     return [
         *chain("flat", layer.inputs[0], source, before, layer.origin),
-        Layer("Gemm", layer.name, (source,), (result,), text, weights, layer.origin),
+        linear_gemm(layer.name, source, result, rows, layer.weights, layer.origin),
         *chain("after", result, layer.outputs[0], after, layer.origin),
     ]
 
