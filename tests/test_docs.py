@@ -30,6 +30,11 @@ def run_line(line, cli):
     return subprocess.check_output([PROGRAMS[program], *words], text=True)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text().lower())
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.filterwarnings(r"ignore:.*input-changed")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, cli, own_patches, monkeypatch):
@@ -49,10 +54,7 @@ def test_a_page(page, cli, own_patches, monkeypatch):
                 assert re.sub(r"error \S+", "", line) in re.sub(r"error \S+", "", printed)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", text):
         assert (page.parent / path).exists()
-        assert (
-            not anchor
-            or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
-        )
+        assert not anchor or anchor in anchors(page.parent / path)
     for path in re.findall(r"(?<![\w/])(?:scripts|tests)/[\w/.]*\w", text):
         assert (ROOT / path).exists()
 
