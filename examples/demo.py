@@ -42,7 +42,8 @@ def classifier() -> tuple[nn.Module, tuple[Tensor, Tensor]]:
 def show_stock_pnnx(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model, inputs = classifier()
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.jit.trace(model, inputs, strict=False).save(folder / "classifier.pt")
     command = [pnnx.EXEC_PATH, "classifier.pt", "inputshape=[1,16]i64,[1,16]i64"]
     status = subprocess.run(command, cwd=folder, capture_output=True).returncode

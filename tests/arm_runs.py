@@ -7,12 +7,13 @@ from patcher.toolchain import emulator
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
 from patcher.toolchain.process import this_python
+from patcher.toolchain.systems import IS_ARM
 
 # Found before the tests get a cache folder of their own.
 EMULATOR = emulator.emulated_python()
 EMULATOR_CACHE = str(emulator.cache_folder())
 needs_arm = pytest.mark.skipif(
-    not (EMULATOR or emulator.is_arm_host()), reason=f"run `{emulator.SETUP_COMMAND}` first"
+    not (EMULATOR or IS_ARM), reason=f"run `{emulator.SETUP_COMMAND}` first"
 )
 
 

@@ -32,7 +32,8 @@ def vision_block():
 
 def save(model, path, *inputs, opset=17, dynamic=None):
     names = [f"x{index}" for index in range(len(inputs))]
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
         axes = dynamic and dict.fromkeys(names, dynamic)
         options = {"input_names": names, "opset_version": opset, "dynamic_axes": axes}
         torch.onnx.export(model, inputs, path, dynamo=False, **options)

@@ -1,12 +1,12 @@
 """Reads `[tool.pnnx-patcher]` from the nearest pyproject.toml."""
 
 import json
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from patcher.errors import UsageError, nearest_hint
+from patcher.toolchain.systems import tomllib
 
 TABLE = "tool.pnnx-patcher.models"
 

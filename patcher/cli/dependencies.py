@@ -5,12 +5,14 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from importlib import import_module, invalidate_caches
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
+
+from patcher.toolchain.systems import chdir
 
 # These open files in compiled code, where Python's audit hooks do not see it.
 _NATIVE_READERS = (("safetensors", "safe_open"), ("torch.jit", "load"), ("torch", "from_file"))

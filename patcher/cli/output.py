@@ -1,12 +1,13 @@
 """Shows progress on stderr and the result on stdout, and turns errors into the exit status."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
@@ -34,11 +35,13 @@ class Output:
         self._status = 0
         self._result: dict[str, Any] = {"findings": []}
         self._section = self._result  # where the model that is being worked on reports
+        for stream in (x for x in (sys.stdout, sys.stderr) if isinstance(x, io.TextIOWrapper)):
+            stream.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
         self._stdout, self._stderr = Console(file=sys.stdout), Console(file=sys.stderr)
         self._progress: Status | None = None
         self._redirection = ExitStack()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Output":
         if self._as_json:  # whatever the user's code prints must not spoil the JSON
             self._redirection.enter_context(redirect_stdout(sys.stderr))
         return self

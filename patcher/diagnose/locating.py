@@ -3,7 +3,7 @@
 import runpy
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import chdir, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from patcher.runtime.manifest import Manifest
 from patcher.sources.subject import Subject
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.ncnn_runner import NcnnRunner
+from patcher.toolchain.systems import chdir
 from patcher.verify.compare import Results
 from patcher.verify.distance import error_between
 from patcher.verify.in_torch import run_in_torch
@@ -198,7 +199,8 @@ def _stock_stage(
         return not agrees(arrays) and (is_like_ncnn or route.lowered is not None)
 
     # A stage that cannot be made again is not shown to be at fault.
-    with suppress(Exception), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with suppress(Exception), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         assert route.trace
         traced, feed = route.trace()
         if has_the_fault(traced(*feed(inputs))):

@@ -70,7 +70,8 @@ def to_onnx(
         for name, node in zip([*inputs, *outputs], program.inputs + program.outputs, strict=True)
     }
     path = scratch / "exported.onnx"
-    with torch.no_grad(), quiet_torchscript(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), quiet_torchscript(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(
             Emitted(program, _STAND_INS),
             tuple(example),

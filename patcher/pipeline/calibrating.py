@@ -17,12 +17,13 @@ from patcher.net.net import Net
 from patcher.runtime.graph import checked_sizes, converted
 from patcher.runtime.manifest import Manifest
 from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.process import run_module, this_python
+from patcher.toolchain.process import run_in_ncnn, this_python
 from patcher.toolchain.samples import read_sample, write_sample
 
 Arrays = dict[str, np.ndarray]
 
 HELD_OUT_EVERY = 4
+_CHILD = "patcher.toolchain.calibration_child"
 _MOST_HELD_OUT = 256
 _PROGRESS_EVERY = 50
 
@@ -44,14 +45,7 @@ class Bench:
     def ask(self, job: str, files: NcnnFiles, *arguments: Any) -> Any:
         with tempfile.TemporaryDirectory(dir=self.folder) as name:
             Path(name, "job.pickle").write_bytes(pickle.dumps((job, (files.manifest, *arguments))))
-            run_module(
-                "ncnn",
-                "patcher.toolchain.calibration_child",
-                [],
-                Path(name),
-                self.timeout,
-                this_python(),
-            )
+            run_in_ncnn(_CHILD, [], Path(name), self.timeout, this_python())
             return pickle.loads(Path(name, "answer.pickle").read_bytes())
 
     @contextmanager

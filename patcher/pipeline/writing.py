@@ -19,7 +19,8 @@ from patcher.sources.subject import shapes_of
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.files import publish, require_writable
 from patcher.toolchain.ncnn_files import MANIFEST_NAME, NcnnFiles
-from patcher.toolchain.pnnx_runner import NCNN_FILES, SIDE_FILES, TRACE, relative
+from patcher.toolchain.pnnx_runner import NCNN_FILES, SIDE_FILES, TRACE
+from patcher.toolchain.systems import relative
 
 MANIFEST, ONNX = "manifest", "onnx"
 GENERATOR_FILES = {

@@ -3,13 +3,14 @@
 from patcher.targets.ncnn_device import Device, NcnnDevice, NoDevice
 from patcher.toolchain import emulator
 from patcher.toolchain.ncnn_runner import Backend
+from patcher.toolchain.systems import IS_ARM
 
 _EMULATED_TRIALS = 2  # emulation is several hundred times slower
 
 
 class Arm(NcnnDevice):
     def is_this_machine(self) -> bool:
-        return emulator.is_arm_host()
+        return IS_ARM
 
     def find_device(self) -> Device | NoDevice:
         if self.is_this_machine():

@@ -1,8 +1,6 @@
 """An aarch64 Python with ncnn, in the user's cache, that qemu runs on another CPU."""
 
 import asyncio
-import platform
-import sys
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
@@ -12,6 +10,7 @@ from pathlib import Path
 from patcher.errors import ExportError, UsageError, summarize
 from patcher.toolchain.files import cache_folder
 from patcher.toolchain.process import Python, run_module, this_python
+from patcher.toolchain.systems import CAN_EMULATE_ARM
 
 SETUP_COMMAND = "pnnx-patcher setup-arm"
 CPU = "cortex-a76"  # the most common kind of phone core with fp16 arithmetic
@@ -25,10 +24,6 @@ _GLIBC = "2.28"
 _SECONDS_TO_INSTALL = 600
 
 
-def is_arm_host() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
-
-
 def emulated_python() -> Python | None:
     """None unless it is set up for the installed version of ncnn."""
     return _python_in(_home()) if _home().is_dir() else None
@@ -36,7 +31,7 @@ def emulated_python() -> Python | None:
 
 def set_up(on_step: Callable[[str], None]) -> Path:
     """Makes the folder whole or not at all."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not CAN_EMULATE_ARM:
         raise UsageError("the emulator runs on x86-64 Linux, WSL included; an ARM host needs none")
     if not (find_spec("rattler") and find_spec("pip")):
         raise UsageError("the emulator needs an extra: pip install 'pnnx-patcher[arm]'")

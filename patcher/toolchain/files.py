@@ -14,10 +14,10 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from patcher.errors import ExportError, UsageError
+from patcher.toolchain.systems import ENDINGS, reserve
 
 _NEARLY_FULL = 1 << 20
 _LARGEST_BUFFERED = 1 << 25
-_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _PLAIN_WORDS = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is used up",
@@ -39,7 +39,8 @@ def scratch_folder(bytes_needed: int) -> Iterator[Path]:
     with (
         _endings_as_exceptions(),
         _plain_errors("a temporary folder; TMPDIR chooses its place"),
-        tempfile.TemporaryDirectory(prefix="pnnx-patcher-") as folder,
+        # Windows cannot delete a file while an array is mapped from it.
+        tempfile.TemporaryDirectory(prefix="pnnx-patcher-", ignore_cleanup_errors=True) as folder,
     ):
         require_space(Path(folder), bytes_needed)
         try:
@@ -108,9 +109,7 @@ def save_trace(traced: Any, path: Path, size: int) -> None:
         if size < _LARGEST_BUFFERED:
             file.write(traced.save_to_buffer())
             return
-        file.truncate(size + _LARGEST_BUFFERED)
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size + _LARGEST_BUFFERED)
+        reserve(file, size + _LARGEST_BUFFERED)
     traced.save(str(path))
 
 
@@ -125,13 +124,11 @@ def _plain_errors(place: object) -> Iterator[None]:
 
 @contextmanager
 def _endings_as_exceptions() -> Iterator[None]:
-    """By default these signals end Python without running any `finally` block."""
-
     def end(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
     with ExitStack() as undo:
-        for number in _ENDINGS if threading.current_thread() is threading.main_thread() else ():
+        for number in ENDINGS if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) is signal.SIG_DFL:
                 undo.callback(signal.signal, number, signal.signal(number, end))
         yield

@@ -12,7 +12,7 @@ import numpy as np
 
 from patcher.net.survey import BlobSummary, Survey
 from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.process import Python, run_module, this_python
+from patcher.toolchain.process import Python, run_in_ncnn, this_python
 from patcher.toolchain.runner import Arrays
 
 _CHILD = "patcher.toolchain.ncnn_child"
@@ -78,13 +78,13 @@ class NcnnRunner:
             np.savez(folder / f"inputs{number}.npz", *inputs)
         settings = json.dumps({"threads": self.backend.threads, "options": self.backend.options})
         arguments = [job, f"../{self.files.manifest.name}", str(len(trials)), settings]
-        run_module("ncnn", _CHILD, arguments, folder, self.timeout, self.backend.python)
+        run_in_ncnn(_CHILD, arguments, folder, self.timeout, self.backend.python)
         return [pickle.loads((folder / f"result{n}").read_bytes()) for n in range(len(trials))]
 
 
 def vulkan_device(folder: Path, timeout: float) -> str:
     """The name of the device that ncnn would use, or nothing."""
-    run_module("ncnn", _CHILD, ["vulkan-device"], folder, timeout, this_python())
+    run_in_ncnn(_CHILD, ["vulkan-device"], folder, timeout, this_python())
     return (folder / "device.txt").read_text(encoding="utf-8")
 
 

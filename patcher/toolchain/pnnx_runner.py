@@ -19,6 +19,7 @@ from patcher.report.findings import Finding
 from patcher.runtime.manifest import NO_BATCH_AXIS
 from patcher.sources.inputshape import short_name
 from patcher.toolchain.process import started
+from patcher.toolchain.systems import relative
 
 TRACE = "model.pt"
 NCNN_FILES = {"ncnnparam": ".ncnn.param", "ncnnbin": ".ncnn.bin", "ncnnpy": "_ncnn.py"}
@@ -103,7 +104,3 @@ def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:
             found = f"str(Path(__file__).parent / {name!r})"
             script = script.replace(f"({quote}{SCRATCH_NAMES[other]}{quote}", f"({found}")
         path.write_text(f"from pathlib import Path\n{script}", encoding="utf-8")
-
-
-def relative(path: Path, neighbour: Path) -> str:
-    return Path(os.path.relpath(path, neighbour.parent)).as_posix()

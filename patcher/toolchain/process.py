@@ -1,16 +1,18 @@
 """Runs pnnx and ncnn as child processes: both crash, hang or eat memory on ordinary models."""
 
-import ctypes
 import errno
 import faulthandler
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +20,8 @@ from pathlib import Path
 from patcher.errors import ExportError, UsageError
 from patcher.report.findings import Finding
 from patcher.sources.memory import LESS_MEMORY, NO_MEMORY
+from patcher.toolchain.systems import CAN_FORK, FILE_TOO_LARGE, KILLED, child_limits
 
-_PR_SET_PDEATHSIG = 1
-_SHARE_OF_MEMORY = 0.9
 # Idle threads spin by default, which on a busy machine starves the ones that have work.
 _QUIET_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 # pnnx copies the weights in pass after pass. By default glibc hands each copy back to the kernel,
@@ -29,6 +30,8 @@ _KEEP_FREED_MEMORY = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
     f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
 }
+_POLL_EVERY = 0.005  # seconds; `Popen.wait` looks only every 50 ms
+_READ_AT_START = ("GLIBC_", "GOMP_", "KMP_", "LD_", "OMP_", "PYTHON")
 
 
 @contextmanager
@@ -49,16 +52,16 @@ def started(
             child = subprocess.Popen(
                 command,
                 cwd=folder,
-                env={**_KEEP_FREED_MEMORY, **os.environ, **_QUIET_THREADS, **(environment or {})},
+                env=_environment(environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=subprocess.STDOUT,
-                preexec_fn=_limits(),
+                preexec_fn=child_limits(),
             )
         except OSError as error:
             raise UsageError(f"{name} could not be started: {error}") from error
     try:
-        yield partial(_wait_for, name, child, log_path, timeout)
+        yield partial(_wait_for, name, child.poll, log_path, timeout)
     finally:  # after an interrupt too
         child.kill()
         child.wait()
@@ -86,16 +89,79 @@ def run_module(
         wait()
 
 
+def run_in_ncnn(
+    module: str, arguments: list[str], folder: Path, timeout: float, python: Python
+) -> None:
+    """As `run_module`. An export runs many nets, and starting Python takes longer than most."""
+    if not CAN_FORK:
+        run_module("ncnn", module, arguments, folder, timeout, python)
+        return
+    environment, log = _environment(dict(python.environment)), folder.absolute() / "ncnn.log"
+    server = _SERVERS.started(python.command, environment)
+    assert server.stdin and server.stdout
+    answers = server.stdout
+
+    def poll() -> int | None:
+        if not select.select([answers], [], [], 0)[0]:
+            return None
+        return int(answers.readline() or server.wait())
+
+    try:
+        log.touch()
+        print(json.dumps([module, arguments, str(log), environment]), file=server.stdin, flush=True)
+        _wait_for("ncnn", poll, log, timeout)
+    except BaseException:  # the run may be going on, and ends with its server
+        _SERVERS.stop(python.command)
+        raise
+
+
+class _Servers(threading.local):
+    """One for each interpreter. Each ends with the thread that started it."""
+
+    def __init__(self) -> None:
+        self._running: dict[object, tuple[dict[str, str], subprocess.Popen[str]]] = {}
+
+    def started(
+        self, command: tuple[str, ...], environment: dict[str, str]
+    ) -> "subprocess.Popen[str]":
+        key = os.getpid(), command
+        fixed = {name: x for name, x in environment.items() if name.startswith(_READ_AT_START)}
+        if key in self._running:
+            if (known := self._running[key])[0] == fixed and known[1].poll() is None:
+                return known[1]
+            self.stop(command)
+        server = subprocess.Popen(
+            [*command, "-m", "patcher.toolchain.fork_server"],
+            cwd=Path(sys.executable).anchor,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # an interrupt is for this process to handle
+            preexec_fn=child_limits(),
+        )
+        self._running[key] = fixed, server
+        return server
+
+    def stop(self, command: tuple[str, ...]) -> None:
+        with suppress(BrokenPipeError), self._running.pop((os.getpid(), command))[1] as server:
+            server.kill()
+
+
+_SERVERS = _Servers()
+
+
 def survives(work: Callable[[], object], timeout: float = 600) -> bool:
-    """Whether a copy of this process lives through `work`. Only Linux can fork safely to see."""
-    if sys.platform != "linux":
+    """Whether a copy of this process lives through `work`. It takes a fork to see."""
+    if not CAN_FORK:
         return True
-    with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of threads, which the copy does not use
         child = os.fork()
     if child == 0:
         try:
             faulthandler.disable()
-            if limit := _limits():
+            if limit := child_limits():
                 limit()
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(int(timeout))
@@ -105,20 +171,24 @@ def survives(work: Callable[[], object], timeout: float = 600) -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeout: float) -> str:
+def _environment(own: Mapping[str, str]) -> dict[str, str]:
+    return {**_KEEP_FREED_MEMORY, **os.environ, **_QUIET_THREADS, **own}
+
+
+def _wait_for(name: str, poll: Callable[[], int | None], log_path: Path, timeout: float) -> str:
     deadline = time.monotonic() + timeout
-    while child.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.005)  # `Popen.wait` looks only every 50 ms
-    status, log = child.returncode, log_path.read_text(errors="replace")
+    while (status := poll()) is None and time.monotonic() < deadline:
+        time.sleep(_POLL_EVERY)
+    log = log_path.read_text("utf-8", errors="replace")
     if status is None:
         message = f"{name} did not finish in {timeout:g} seconds"
         raise ExportError([Finding(f"{name}-timeout", message, next="raise `timeout`", log=log)])
-    if status and -status == getattr(signal, "SIGXFSZ", None):
+    if status and -status == FILE_TOO_LARGE:
         raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
     if status:
         ending = f"was ended by {_signal_name(-status)}" if status < 0 else f"exited with {status}"
         finding = Finding(f"{name}-crashed", f"{name} {ending}", log=log)
-        if NO_MEMORY.search(log) or -status == getattr(signal, "SIGKILL", None):
+        if NO_MEMORY.search(log) or -status == KILLED:
             finding = replace(finding, why="it seems to have run out of memory", next=LESS_MEMORY)
         elif status > 0:
             finding = replace(finding, why="".join(log.strip().splitlines()[-1:]))
@@ -128,22 +198,3 @@ def _wait_for(name: str, child: "subprocess.Popen[bytes]", log_path: Path, timeo
 
 def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-def _limits() -> Callable[[], None] | None:
-    """On Linux: a bound on memory, no core file, and no life after the parent's."""
-    if sys.platform != "linux":
-        return None
-    import resource
-
-    prctl = ctypes.CDLL(None).prctl
-    memory = int(_SHARE_OF_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    present, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    soft = memory if present == resource.RLIM_INFINITY else min(memory, present)
-
-    def apply() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-    return apply

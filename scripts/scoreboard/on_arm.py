@@ -20,10 +20,11 @@ from case import Case
 from score import draw
 
 import patcher
-from patcher.toolchain.emulator import emulated_python, is_arm_host
+from patcher.toolchain.emulator import emulated_python
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
 from patcher.toolchain.process import this_python
+from patcher.toolchain.systems import IS_ARM
 
 
 def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
@@ -50,7 +51,7 @@ def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if not (emulated_python() or is_arm_host()):
+    if not (emulated_python() or IS_ARM):
         sys.exit("run `pnnx-patcher setup-arm` first")
     sys.path.append(str(Path(sys.argv[1]).parent))
     measured = []

@@ -11,7 +11,7 @@ from arm_runs import EMULATOR_CACHE, needs_arm, on_arm
 from torch import nn
 
 import patcher
-from patcher.toolchain import emulator
+from patcher.toolchain.systems import IS_ARM
 
 
 def is_right(actual, expected):
@@ -139,7 +139,7 @@ def classifier():
     return nn.Sequential(*layers), torch.randn(1, 3, 16, 16)
 
 
-@pytest.mark.skipif(emulator.is_arm_host(), reason="there it always runs")
+@pytest.mark.skipif(IS_ARM, reason="there it always runs")
 def test_without_an_emulator_the_error_is_only_predicted(cli):
     done = cli("convert", f"{__name__}:classifier", "--target", "ncnn-arm")
     assert "pnnx-patcher setup-arm" in done.stdout

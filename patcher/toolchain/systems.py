@@ -1,0 +1,71 @@
+"""All that differs between Linux, macOS and Windows, and between versions of Python."""
+
+import ctypes
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+if sys.version_info >= (3, 11):
+    import tomllib as tomllib
+else:
+    import tomli as tomllib  # noqa: F401
+
+CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+CAN_EMULATE_ARM = (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+# By default these end Python without running any `finally` block.
+ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+FILE_TOO_LARGE, KILLED = (getattr(signal, name, None) for name in ("SIGXFSZ", "SIGKILL"))
+
+_PR_SET_PDEATHSIG = 1
+_SHARE_OF_MEMORY = 0.9
+
+
+def child_limits() -> Callable[[], None] | None:
+    """On Linux: a bound on memory, no core file, and no life after the parent's."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    prctl = ctypes.CDLL(None).prctl
+    memory = int(_SHARE_OF_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    present, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft = memory if present == resource.RLIM_INFINITY else min(memory, present)
+
+    def apply() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    return apply
+
+
+def reserve(file: BinaryIO, size: int) -> None:
+    file.truncate(size)
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
+def relative(path: Path, neighbour: Path) -> str:
+    """How a file beside `neighbour` names `path`. Windows has no way from one drive to another."""
+    try:
+        return Path(os.path.relpath(path, neighbour.parent)).as_posix()
+    except ValueError:
+        return path.absolute().as_posix()
+
+
+@contextmanager
+def chdir(folder: Path) -> Iterator[None]:
+    """`contextlib` has it from Python 3.11 on."""
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
