@@ -10,6 +10,8 @@ Shapes = Mapping[str, tuple[int, ...]]  # by blob, with the batch first
 
 
 class Binary(IntEnum):
+    __str__ = int.__repr__  # as from Python 3.11 on
+
     ADD, SUB, MUL, DIV, MAX = range(5)
 
 

@@ -2,15 +2,22 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from patcher.net.layers import Layer
 from patcher.net.net import Net
+from patcher.net.weights import Weight
 
 CONVOLUTIONS = "Convolution", "ConvolutionDepthWise"  # those that have an int8 form
 INT8_TERM, _GIVES_INT8 = 8, 100
+_LEVELLED = "_levelled"
+_ACTIVATION, _NONE, _RELU, _LEAKY_RELU = 9, 0, 1, 2
 _INPUT_SCALE = 3  # among the weights
 
 
 def join_int8_convolutions(net: Net) -> Net:
+    net = _with_levellers_folded(net)
+
     def change(layer: Layer) -> list[Layer]:
         readers = net.readers_of(layer)
         if not (readers and _is_int8(layer) and _is_int8(readers[0])):
@@ -18,6 +25,46 @@ def join_int8_convolutions(net: Net) -> Net:
         settings = {**layer.settings, INT8_TERM: str(layer.setting(INT8_TERM) + _GIVES_INT8)}
         weights = *layer.weights, readers[0].weights[_INPUT_SCALE]
         return [replace(layer, settings=settings, weights=weights)]
+
+    return net.rewritten(change)
+
+
+def leveller(reader: Layer, factors: np.ndarray, offsets: np.ndarray) -> Layer:
+    """`x * factors + offsets`, in front of an int8 convolution."""
+    name, count = reader.name + _LEVELLED, factors.size
+    vectors = factors, np.zeros(count), np.ones(count), offsets
+    weights = tuple(Weight.of(each.astype(np.float32)) for each in vectors)
+    return Layer("BatchNorm", name, reader.inputs, (name,), {0: str(count)}, weights, reader.origin)
+
+
+def is_foldable(writer: Layer) -> bool:
+    """Whether this convolution can do the work of a leveller after it."""
+    has_own_scales = writer.kind == "Convolution" or writer.setting(7, 1) == writer.setting(0)
+    return has_own_scales and writer.setting(_ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
+
+
+def _with_levellers_folded(net: Net) -> Net:
+    """`middle - relu(y)` is `middle - y`, once the reader's levels have cut it off."""
+    folded: set[str] = set()
+
+    def change(layer: Layer) -> list[Layer]:
+        if layer.name in folded:
+            return []
+        after = next(iter(net.readers_of(layer)), layer)
+        if not (_is_int8(layer) and is_foldable(layer) and after.name.endswith(_LEVELLED)):
+            return [layer]
+        factors, _, _, middle = (weight.values for weight in after.weights)
+        if middle.any() and layer.setting(_ACTIVATION) == _LEAKY_RELU:
+            return [layer]
+        folded.add(after.name)
+        whole, bias, scales, *rest = layer.weights
+        weights = (
+            Weight.of(-whole.values, True) if middle.any() else whole,
+            Weight.of(bias.values * factors + middle),
+            Weight.of(scales.values / np.abs(factors)),
+        )
+        settings = {**layer.settings, _ACTIVATION: str(_NONE)} if middle.any() else layer.settings
+        return [replace(layer, outputs=after.outputs, settings=settings, weights=(*weights, *rest))]
 
     return net.rewritten(change)
 

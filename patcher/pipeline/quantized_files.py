@@ -97,9 +97,5 @@ def quantized(
     summary.layers += len(result.precision.quantized)
     summary.left_in_float += result.left_in_float
     summary.costliest += result.costliest()
-    changed = {layer.outputs: layer for layer in result.net if layer.weights}
-    net = graph.built.net.rewritten(lambda layer: [changed.get(layer.outputs, layer)])
     manifest = replace(graph.manifest, oldest_ncnn=OLDEST_NCNN)
-    return replace(
-        graph, built=replace(graph.built, net=net), precision=result.precision, manifest=manifest
-    )
+    return replace(graph, precision=result.precision, manifest=manifest)

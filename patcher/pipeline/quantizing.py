@@ -1,6 +1,5 @@
 """The stage that adds quantised forms to a graph's precision, once its float net is proved."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,7 +13,6 @@ from patcher.net.precision import Form, Precision
 from patcher.net.quantizing.activations import Activations
 from patcher.net.quantizing.forms import can_quantize, forms_of
 from patcher.net.quantizing.ladder import Candidate, Ladder
-from patcher.net.quantizing.preparing import equalised
 from patcher.net.requantizing import CONVOLUTIONS
 from patcher.pipeline.calibrating import Bench, Results
 from patcher.report.findings import Finding
@@ -63,7 +61,7 @@ class FloatGraph:
 
 @dataclass(frozen=True)
 class Quantized:
-    net: Net  # in float, with the weights that the forms were made from
+    net: Net  # in float
     precision: Precision
     harms: dict[str, float]  # by layer, as quantised
     left_in_float: list[str]
@@ -94,11 +92,13 @@ def quantize(
         fitted = samples
         if wanted.bits == 4:  # GPTQ fits its samples so well that they would mislead the search
             fitted, samples = [x for i, x in enumerate(samples) if i % 3], samples[::3]
-        net, seen = _calibrated(graph, names, fitted, bench, wanted.bits)
+        seen = _calibrated(graph, names, fitted, bench, wanted.bits)
     elif wanted.bits == 8:
         _require_few_convolutions([x for x in net if x.name in names], work)
     spec.on_step("Rounding the weights")
-    forms = {x.name: forms_of(x, seen.get(x.name), wanted.bits) for x in net if x.name in names}
+    forms = {
+        x.name: forms_of(net, x, seen.get(x.name), wanted.bits) for x in net if x.name in names
+    }
     if not (forms := {name: each for name, each in forms.items() if each}):
         kinds = "linear layer" if wanted.bits == 4 else "2-D convolution, linear layer"
         raise ExportError([Finding("quantize", f"the model has no {kinds} or table to quantise")])
@@ -143,16 +143,10 @@ def quantize(
 
 def _calibrated(
     graph: FloatGraph, names: set[str], samples: Sequence[Path], bench: Bench, bits: int
-) -> tuple[Net, dict[str, Activations]]:
+) -> dict[str, Activations]:
     readers = [x.name for x in graph.net if x.name in names and x.kind != "Embed"]
-
-    def seen_in(net: Net) -> dict[str, Activations]:
-        with bench.written(net, graph.manifest) as files:
-            return bench.ask("activations", files, samples, readers, bits == 4)
-
-    seen = seen_in(graph.net)
-    net = equalised(graph.net, seen) if bits == 8 else graph.net
-    return net, seen if all(map(operator.is_, net, graph.net)) else seen_in(net)
+    with bench.written(graph.net, graph.manifest) as files:
+        return bench.ask("activations", files, samples, readers, bits == 4)
 
 
 def _require_few_convolutions(layers: Sequence[Layer], work: dict[str, int]) -> None:

@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 
 from patcher.errors import PatcherError
-from patcher.net.layers import read_layers
+from patcher.net.kinds import depth_of
+from patcher.net.layers import Layer, read_layers
 from patcher.net.quantizing.activations import Activations
 from patcher.runtime.generation import Generator
 from patcher.runtime.graph import Graph
 from patcher.runtime.loader import open_files
 from patcher.toolchain.samples import read_sample, write_sample
+
+_DEEPEST_CONVOLUTION = 1200  # whose inputs' products are kept; they grow with the square
+_WINDOWS_A_SAMPLE = 128
 
 
 def complete(manifest: Path, samples: Sequence[Path]) -> None:
@@ -56,11 +60,29 @@ def activations(
         with graph.fed(list(read_sample(path).values())) as (extractor, _):
             for layer in layers:
                 values, is_linear = _values(extractor, layer.inputs[0]), layer.kind == "Gemm"
-                values = values if is_linear else np.moveaxis(values, 1, -1)
-                seen[layer.name].add(
-                    values.reshape(-1, values.shape[-1]), with_products and is_linear
-                )
+                rows = values if is_linear else np.moveaxis(values, 1, -1)
+                seen[layer.name].add(rows := rows.reshape(-1, rows.shape[-1]))
+                if not is_linear:
+                    seen[layer.name].add_magnitudes(rows)
+                if with_products if is_linear else _is_shallow_convolution(layer):
+                    seen[layer.name].add_products(rows if is_linear else _windows(values, layer))
     return seen
+
+
+def _is_shallow_convolution(layer: Layer) -> bool:
+    return layer.kind == "Convolution" and depth_of(layer) <= _DEEPEST_CONVOLUTION
+
+
+def _windows(images: np.ndarray, layer: Layer) -> np.ndarray:
+    """Some of the windows that a convolution reads, each as a row in the order of its weights."""
+    width, step = layer.setting(1), layer.setting(2, 1)
+    spans = (layer.setting(11, width) - 1) * layer.setting(12, step) + 1, (width - 1) * step + 1
+    images = np.pad(images, [(0, 0), (0, 0), *((span // 2, span // 2) for span in spans)])
+    views = np.lib.stride_tricks.sliding_window_view(images, spans, (2, 3))
+    random = np.random.default_rng(0)
+    count = min(_WINDOWS_A_SAMPLE, views[:, 0, ..., 0, 0].size)
+    item, row, column = (random.integers(views.shape[axis], size=count) for axis in (0, 2, 3))
+    return views[item, :, row, column, :: layer.setting(12, step), ::step].reshape(count, -1)
 
 
 def harms(

@@ -13,6 +13,7 @@ import numpy as np
 from patcher.report.summary import QualityFigure
 
 _DOUBT = 2  # standard errors by which a mean must miss its goal, so that chance fails no export
+_RIVALS, _LOGISTIC_AS_NORMAL = 8, 1.7
 _EMBEDDINGS = re.compile(r"embed|last_hidden|pool|feature")
 
 
@@ -42,6 +43,7 @@ class Measure:
 
 
 AGREEMENT = Measure("same top class", 0.05, is_smooth=False)
+_LIKELY_CHANGES = Measure("chance of another top class", AGREEMENT.goal)  # only for the search
 KL = Measure("KL divergence", 0.01)
 TOKEN_KL = Measure("KL divergence", 0.02)
 PERPLEXITY = Measure("perplexity over the float net's", math.log(1.01), is_smooth=False)
@@ -102,6 +104,8 @@ class Quality:
     def figures(self) -> list[QualityFigure]:
         figures = []
         for (name, measure), sums in self._sums.items():
+            if measure is _LIKELY_CHANGES:
+                continue
             loss, goal, (count, total, squares, _) = (
                 self._loss(measure, sums),
                 self._slack * measure.goal,
@@ -143,11 +147,21 @@ def _losses(
     p, q = (_log_softmax(x.reshape(-1, x.shape[-1])) for x in (want, got))
     divergence = np.where(np.isfinite(p), np.exp(p) * (p - q), 0).sum(-1)
     if kind is Kind.LOGITS:
-        return {AGREEMENT: (p.argmax(-1) != q.argmax(-1)).astype(float), KL: divergence}
+        changes = (p.argmax(-1) != q.argmax(-1)).astype(float)
+        return {AGREEMENT: changes, KL: divergence, _LIKELY_CHANGES: _chance_of_change(p, q)}
     if not 0 < len(ids) <= len(p):
         return {TOKEN_KL: divergence}
     places = np.arange(len(ids)), np.asarray(ids)
     return {PERPLEXITY: p[places] - q[places], TOKEN_KL: divergence}
+
+
+def _chance_of_change(exact: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Were the noise drawn again. A few samples tell this far better than a count of changes."""
+    best = np.argsort(-exact, -1)[:, :_RIVALS]
+    exact, other = (np.take_along_axis(x, best, -1) for x in (exact, other))
+    noise = np.sqrt(2 * (other - exact).var(-1, ddof=1, keepdims=True)) + 1e-12
+    beaten = 1 / (1 + np.exp(_LOGISTIC_AS_NORMAL * (exact[:, :1] - exact[:, 1:]) / noise))
+    return 1 - (1 - beaten).prod(-1)
 
 
 def noise_share(want: np.ndarray, got: np.ndarray) -> Any:

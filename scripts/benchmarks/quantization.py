@@ -202,7 +202,8 @@ def generator(name: str, kinds: tuple[str, ...], folder: Path) -> list[Row]:
                 seconds["fp32"] / seconds[n],
             )
         )
-    run, size = in_onnxruntime(Call(model, "logits", use_cache=False), tests[0], folder / "m")
+    whole = {"use_cache": False, "attention_mask": torch.ones_like(tests[0])}
+    run, size = in_onnxruntime(Call(model, "logits", **whole), tests[0], folder / "m")
     return [
         *rows,
         (

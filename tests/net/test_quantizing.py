@@ -234,8 +234,8 @@ def test_smoothing_and_gptq_each_beat_plain_rounding():
     assert error(rows.T @ rows) < 0.4 * error(None)
     even, uneven = Activations(), Activations()
     for part in np.split(random.normal(size=(160, 64)).astype("f"), 8):
-        even.add(part, False)
-        uneven.add(part * np.where(np.arange(64) == 5, 80, 1).astype("f"), False)
+        even.add(part)
+        uneven.add(part * np.where(np.arange(64) == 5, 80, 1).astype("f"))
     assert rounding.smoothing(matrix, even, 64) is None
     assert rounding.smoothing(matrix, uneven, 64).argmin() == 5
 

@@ -1,24 +1,27 @@
 """The quantised forms of each kind of layer, from the cheapest to the most exact."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from patcher.net.kinds import Binary
+from patcher.net.kinds import Binary, depth_of
 from patcher.net.layers import Layer
 from patcher.net.linear import is_linear_gemm, matrix_of
+from patcher.net.net import Net
 from patcher.net.precision import FEATURE_MASK, FP32_ON_THE_CPU, Form, RowsInFile
 from patcher.net.quantizing import rounding
 from patcher.net.quantizing.activations import Activations
-from patcher.net.requantizing import CONVOLUTIONS, INT8_TERM
+from patcher.net.requantizing import CONVOLUTIONS, INT8_TERM, is_foldable, leveller
 from patcher.net.weights import Weight
 
 _TERM = 18  # the setting that makes a Gemm or an Embed quantised
+_PAD_VALUE = 18  # of a convolution, in levels if it is int8
 _NO_WINOGRAD = 64  # whose int8 form overflows
 _BLOCK_CODES = {32: 0, 64: 1, 128: 2}
 _INT8_BLOCK, _INT4_BLOCK = 64, 32
 _FEWEST_WEIGHTS = 64
+_WIDEST_FACTOR, _WORTH_A_LAYER = 16, 1.5
 _FAINTEST_ROW = 1 / 32  # that is scaled up in full; its results must still fit fp16
 
 
@@ -28,31 +31,91 @@ def can_quantize(layer: Layer) -> bool:
     return is_known and bool(layer.weights) and layer.weights[0].slot.count >= _FEWEST_WEIGHTS
 
 
-def forms_of(layer: Layer, seen: Activations | None, bits: int) -> list[Form]:
+def forms_of(net: Net, layer: Layer, seen: Activations | None, bits: int) -> list[Form]:
     """Only a convolution cannot do without calibration. ncnn finds the others' ranges."""
     if layer.kind == "Embed":
         return [_table(layer)]
     if layer.kind in CONVOLUTIONS:
-        return [_convolution(layer, seen)] if seen and bits == 8 else []
+        return (
+            [_convolution(layer, net.writers[layer.inputs[0]], seen)] if seen and bits == 8 else []
+        )
     return [_by_row(layer, seen) if bits == 8 else _four_bits(layer, seen), _by_block(layer, seen)]
 
 
-def _convolution(layer: Layer, seen: Activations) -> Form:
-    matrix, groups = matrix_of(layer), layer.setting(7, 1)
-    is_grouped = layer.kind == "ConvolutionDepthWise"  # which has a scale for each group
+@dataclass(frozen=True)
+class _Input:
+    """A convolution has one range for all channels, so it reads `x * factors + offsets`."""
 
-    def by_weight(sums: np.ndarray) -> np.ndarray:
-        means = (sums / seen.count).reshape(groups, -1).astype(np.float32)
-        return means.repeat(matrix.shape[1] // means.shape[1], 1).repeat(len(matrix) // groups, 0)
+    factors: np.ndarray
+    offsets: np.ndarray
+    limit: float
+    front: tuple[Layer, ...] = ()  # which computes that
+    settings: Mapping[int, str] = field(default_factory=dict)  # of the convolution's padding
 
-    rows = groups if is_grouped else len(matrix)
-    scales = rounding.least_error_scales(
-        *(x.reshape(rows, -1) for x in (matrix, by_weight(seen.squares)))
-    )
-    by_row = scales.repeat(len(matrix) // rows, 0)
-    whole = rounding.levels(matrix, by_row)
-    correction = ((matrix - whole / by_row) * by_weight(seen.total)).sum(1)
-    return int8_convolution(layer, whole, scales, 127 / seen.best_range(), correction)
+
+def _input_of(layer: Layer, writer: Layer, seen: Activations) -> _Input:
+    factors, left = _evening_factors(layer, seen), layer.setting(4)
+    zeros, top = np.zeros_like(factors), layer.setting(14, left)
+    is_even = seen.has_negatives and factors.max() < _WORTH_A_LAYER * factors.min()
+    would_part_two = writer.kind in CONVOLUTIONS and not is_foldable(writer)
+    has_own_padding = float(layer.settings.get(_PAD_VALUE, 0)) or left < 0
+    if (pixels := seen.pixel_levels()) and not has_own_padding:
+        # Other levels than the pixels' own would draw bands on smooth pictures.
+        (steps, middles), name = pixels, f"{layer.name}_padded"
+        sides = top, layer.setting(16, top), left, layer.setting(15, left)
+        padding = Layer("Padding", name, layer.inputs, (name,), dict(enumerate(map(str, sides))))
+        factors, offsets = 1 / steps / 127, -middles / steps / 127
+        front: tuple[Layer, ...] = (
+            padding,
+            leveller(replace(layer, inputs=(name,)), factors, offsets),
+        )
+        return _Input(factors, offsets, 1, front, dict.fromkeys((4, 14, 15, 16), "0"))
+    if is_even or would_part_two or has_own_padding:
+        return _Input(zeros + 1, zeros, seen.best_range(zeros + 1, 127))
+    if seen.has_negatives:
+        return _Input(
+            factors, zeros, seen.best_range(factors, 127), (leveller(layer, factors, zeros),)
+        )
+    # Turned round a middle, the values use the levels on both sides of zero. Only shifted, they
+    # would need a negative padding, which x86 gets wrong.
+    middle = seen.best_range(factors, 254) / 2
+    front = (leveller(layer, -factors, zeros + middle),)
+    return _Input(-factors, zeros + middle, middle, front, {_PAD_VALUE: "127.0"})
+
+
+def _convolution(layer: Layer, writer: Layer, seen: Activations) -> Form:
+    read = _input_of(layer, writer, seen)
+    factors = read.factors
+    outputs, groups = layer.setting(0), layer.setting(7, 1)
+    rows = groups if layer.kind == "ConvolutionDepthWise" else outputs  # each has its own scale
+
+    def by_weight(values: np.ndarray) -> np.ndarray:
+        grouped = values.reshape(groups, -1).astype(np.float32)
+        return grouped.repeat(depth_of(layer) // grouped.shape[1], 1).repeat(outputs // groups, 0)
+
+    matrix, power = matrix_of(layer) / by_weight(factors), seen.squares / seen.count * factors**2
+    scales = rounding.least_error_scales(*(x.reshape(rows, -1) for x in (matrix, by_weight(power))))
+    by_row, products = scales.repeat(outputs // rows, 0), seen.products
+    if products is not None:
+        products = products * np.outer(*by_weight(factors)[[0, 0]])
+    whole = rounding.fitted_levels(matrix, by_row, products)
+    means = by_weight(seen.total / seen.count * factors)
+    correction = (matrix * means - whole / by_row * (means + by_weight(read.offsets))).sum(1)
+    (own,) = int8_convolution(layer, whole, scales, 127 / read.limit, correction).layers
+    inputs = read.front[-1].outputs if read.front else own.inputs
+    own = replace(own, inputs=inputs, settings={**own.settings, **read.settings})
+    return Form("int8", (*read.front, own))
+
+
+def _evening_factors(layer: Layer, seen: Activations) -> np.ndarray:
+    """A depthwise layer loses nothing by them. Any other shares the unevenness with its weights."""
+    largest, groups = seen.largest, layer.setting(7, 1)
+    if not largest.any():
+        return np.ones_like(largest)
+    usual = np.median(largest[largest > 0])
+    spread = np.maximum(largest, usual / _WIDEST_FACTOR) / usual
+    # The results also come near 1, which fp16 holds whatever the inputs' scale.
+    return 1 / usual / (spread if groups == largest.size else np.sqrt(spread))
 
 
 def int8_convolution(

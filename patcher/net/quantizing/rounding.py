@@ -1,5 +1,7 @@
 """Rounds a matrix, which has a row for each output. As in ncnn, a weight is level / scale."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from patcher.net.quantizing.activations import Activations
@@ -7,7 +9,7 @@ from patcher.net.quantizing.activations import Activations
 _CLIPPINGS = 1, 0.97, 0.94, 0.9, 0.85, 0.8
 _STRENGTHS = 0.35, 0.5, 0.7  # of smoothing: how much of the inputs' unevenness the weights take
 _WORTH_SMOOTHING = 0.8  # of the error without it
-_ROWS_TRIED, _DAMPING = 256, 0.01
+_ROWS_TRIED, _COLUMNS_AT_ONCE = 256, 32
 
 
 def scales_for(largest: np.ndarray) -> np.ndarray:
@@ -61,22 +63,50 @@ def smoothing(matrix: np.ndarray, seen: Activations, block: int) -> np.ndarray |
 def in_four_bits(
     matrix: np.ndarray, block: int, products: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By GPTQ: the columns to the right make up for the error of each one that is rounded."""
-    rest, width = matrix.T.astype(np.float32), matrix.shape[1]
-    shares = np.eye(width, dtype=np.float32)
-    if products is not None and (power := np.diag(products).mean()) > 0:
-        inverse = np.linalg.inv(products.astype(np.float64) / power + _DAMPING * np.eye(width))
-        upper = np.linalg.cholesky(inverse).T
-        shares = (upper / np.diag(upper)[:, None]).astype(np.float32)
-    whole, scales = np.zeros(rest.shape, np.int8), []
-    for start in range(0, width, block):
-        end = min(start + block, width)
-        part, errors = rest[start:end], []
+    def scales_of(part: np.ndarray) -> np.ndarray:
         # There is one more level below zero than above, and a scale's sign gives it to the extreme.
         extreme = part[np.abs(part).argmax(0), np.arange(part.shape[1])]
-        scales.append((-8 / np.where(np.abs(extreme) > 1e-30, extreme, 1)).astype(np.float32))
+        return (-8 / np.where(np.abs(extreme) > 1e-30, extreme, 1)).astype(np.float32)
+
+    return _in_turn(matrix, block, _shares(products, matrix, 0.01), scales_of, (-8, 7))
+
+
+def fitted_levels(
+    matrix: np.ndarray, scales: np.ndarray, products: np.ndarray | None
+) -> np.ndarray:
+    """`scales` is a column with one for each row."""
+    if products is None:
+        return levels(matrix, scales)
+    shares = _shares(products, matrix, 0.1)  # little is at stake, so trust the samples less
+    return _in_turn(matrix, _COLUMNS_AT_ONCE, shares, lambda _: scales[:, 0], (-127, 127))[0]
+
+
+def _shares(products: np.ndarray | None, matrix: np.ndarray, damping: float) -> np.ndarray:
+    """How much of each column's error each later one takes over."""
+    same = np.eye(matrix.shape[1], dtype=np.float32)
+    if products is None or (power := np.diag(products).mean()) <= 0:
+        return same
+    upper = np.linalg.cholesky(
+        np.linalg.inv(products.astype(np.float64) / power + damping * same)
+    ).T
+    return (upper / np.diag(upper)[:, None]).astype(np.float32)
+
+
+def _in_turn(
+    matrix: np.ndarray,
+    block: int,
+    shares: np.ndarray,
+    scales_of: Callable[[np.ndarray], np.ndarray],
+    limits: tuple[int, int],
+) -> tuple[np.ndarray, np.ndarray]:
+    """By GPTQ: the columns to the right make up for the error of each one that is rounded."""
+    rest, width = matrix.T.astype(np.float32), matrix.shape[1]
+    whole, scales = np.zeros(rest.shape, np.int8), []
+    for start in range(0, width, block):
+        end, errors = min(start + block, width), []
+        scales.append(scales_of(rest[start:end]))
         for k in range(start, end):
-            whole[k] = np.rint(rest[k] * scales[-1]).clip(-8, 7)
+            whole[k] = np.rint(rest[k] * scales[-1]).clip(*limits)
             errors.append(rest[k] - whole[k] / scales[-1])
             rest[k + 1 : end] -= shares[k, k + 1 : end, None] * errors[-1]
         rest[end:] -= shares[start:end, end:].T @ np.stack(errors)
