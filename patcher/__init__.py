@@ -9,6 +9,7 @@ from patcher.plugins import module_patch, rule
 if TYPE_CHECKING:
     from patcher.api.functions import check, export, patch, trace
     from patcher.api.wrapping import wrapped
+    from patcher.graph.claims import assume
     from patcher.runtime.loader import load
     from patcher.scans.selective import selective_scan
 
@@ -17,6 +18,7 @@ __all__ = [
     "PatcherError",
     "Unsupported",
     "UsageError",
+    "assume",
     "check",
     "export",
     "load",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that `load` and `--help` do not pay for torch.
 _HOMES = {
+    "assume": "graph.claims",
     "check": "api.functions",
     "export": "api.functions",
     "load": "runtime.loader",

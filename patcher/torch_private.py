@@ -20,6 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy import printers
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 __all__ = [
     "FakeTensor",
@@ -31,6 +33,8 @@ __all__ = [
     "size_functions",
     "without_modes",
 ]
+
+without_function_modes = torch._C.DisableTorchFunction
 
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -183,6 +187,15 @@ class SymbolicSizes:
 
         source: Source = ConstantSource(f"size{next(self._numbers)}")
         symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
+
+    def new_count(self, example: int) -> torch.SymInt:
+        """Operators take it for at least 2. A comparison with 0 or 1 still stays a question."""
+        from torch._dynamo.source import ConstantSource
+
+        source: Source = ConstantSource(f"size{next(self._numbers)}")
+        symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
+        self._env.var_to_range[symbol] = ValueRanges(2, int_oo)
         return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
 
     def size_of(self, expression: sympy.Basic, example: int) -> Any:

@@ -12,7 +12,7 @@ from patcher.graph.sizes import is_fixed
 from patcher.pipeline.blob_roles import initial_states
 from patcher.pipeline.convert import Converted
 from patcher.pipeline.preparing import Prepared
-from patcher.runtime.manifest import GUARD, STATE
+from patcher.runtime.manifest import COUNT, GUARD, STATE
 from patcher.toolchain.emit import Emitted
 
 
@@ -55,7 +55,7 @@ class Adapter:
 
 
 class Extras:
-    """Does in PyTorch what the loader does for the files: state, noise and guards."""
+    """Does in PyTorch what the loader does for the files: state, noise, guards and counts."""
 
     def __init__(self, prepared: Prepared) -> None:
         subject, self._sizes = prepared.subject, prepared.program.sizes
@@ -85,6 +85,17 @@ class Extras:
                 raise UsageError(f"the export assumes that {extra.about}\nThese inputs break that.")
         self._state = {extra.name: value for extra, value in pairs if extra.role == STATE}
 
+    def cut(self, outputs: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
+        """Without their padding."""
+        if isinstance(outputs, Tensor):
+            return outputs
+        results = list(outputs)
+        for extra, shape in zip(reversed(self._outputs), reversed(outputs), strict=False):
+            if extra.role == COUNT:
+                place = int(extra.about.removeprefix("out"))
+                results[place] = results[place][tuple(slice(round(n)) for n in shape.tolist())]
+        return tuple(results)
+
 
 class PatchedModel(nn.Module):
     """Called like the original, but made only of operators that export."""
@@ -101,7 +112,7 @@ class PatchedModel(nn.Module):
         own = self._adapter.flatten(args, kwargs)
         outputs = self.flat(*own, *self._extras.inputs_beside(own))
         self._extras.take(outputs if isinstance(outputs, tuple) else (outputs,))
-        return self._adapter.restore(outputs)
+        return self._adapter.restore(self._extras.cut(outputs))
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Node
 
 from patcher.capture.attributes import changed_leaves, snapshot
+from patcher.capture.counting import CountingRecorder
 from patcher.capture.exported import replay_exported
 from patcher.capture.model_recorder import Frozen, ModelRecorder, PythonEscapes
 from patcher.capture.origins import Locator
@@ -37,6 +39,7 @@ class Captured:
     patches: Counter[Patch]
     findings: list[Finding]
     changes_model: bool
+    real_shapes: dict[int, Node]  # of the outputs that are padded, by place
 
 
 class CaptureError(ExportError):
@@ -58,9 +61,12 @@ def capture(
     locator = Locator(subject.root)
     locator.outermost = sys._getframe()
     builder, sizes = GraphBuilder(locator), Sizes()
-    sizes.locate, fake = locator, fake or bool(symbolic_axes)
+    sizes.locate, fake = locator, fake or bool(symbolic_axes or subject.bounds)
     inputs = _fakes(example, symbolic_axes, sizes) if fake else [x.clone() for x in example]
     recorder = ModelRecorder(builder, sizes, example, fake)
+    if subject.bounds:
+        others = [x for x in subject.examples if x is not example and symbolic_axes]
+        recorder = CountingRecorder(builder, sizes, [example, *others], subject.bounds)
     for index, tensor in enumerate(inputs):
         recorder.track(tensor, builder.input(f"in{index}", TensorType.of(tensor)))
 
@@ -69,18 +75,26 @@ def capture(
         with _failure_as_finding(locator, recorder), whole_operators(), announce_export():
             with (
                 recorder,
+                recorder.listening(),
                 PythonEscapes(recorder),
                 replaying_torchscript(locator),
                 module_patches(subject.root, disabled) as applied,
             ):
                 result, extras = subject.run(_runner(subject, locator), inputs)
-            builder.graph.output([recorder.node(tensor) for tensor in tensors_in((result, extras))])
+            outputs, real_shapes = recorder.results(list(tensors_in((result, extras))))
+            builder.graph.output(outputs)
         changes = changed_leaves(before, snapshot(subject.root), recorder.has_written)
         recorder.release_written()
     locator.outermost = None
     results = Structure(result, keep_objects=False)
     return Captured(
-        recorder.program, results, recorder.frozen, applied.calls, applied.findings, bool(changes)
+        recorder.program,
+        results,
+        recorder.frozen,
+        applied.calls,
+        applied.findings,
+        bool(changes),
+        real_shapes,
     )
 
 

@@ -22,6 +22,15 @@ def capture_all_sizes(subject: Subject, disabled: Collection[str]) -> Captured:
     A shortcut for one size, such as "pad only if needed", shows in one example alone, so both
     are tried.
     """
+    captured = _best_attempt(subject, disabled)
+    # `len`, `int` and `min` fix a count as they do a size.
+    if files := {item.origin.file for item in captured.frozen if item.is_about_count}:
+        with _sizes_as_numbers(files):
+            return _best_attempt(subject, disabled)
+    return captured
+
+
+def _best_attempt(subject: Subject, disabled: Collection[str]) -> Captured:
     if not subject.dynamic_axes:
         return capture(subject, subject.examples[0], disabled)
     usable = [x for x in subject.examples[:2] if not _has_dynamic_one(subject, x)]

@@ -1,6 +1,7 @@
 """Records a running model, and notes each value that leaves the graph for Python."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ class Frozen:
     value: Any
     origin: Origin
     is_shape: bool = False
+    is_about_count: bool = False
 
     def read(self, result: Any) -> Any:
         return map_leaves(Tensor, lambda x: list(x.shape) if self.is_shape else x.tolist(), result)
@@ -75,6 +77,13 @@ class ModelRecorder(Recorder):
         except Exception:
             self.failed_call = op, [x.shape for x in leaves(args) if isinstance(x, Tensor)]
             raise
+
+    def listening(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def results(self, tensors: Sequence[Tensor]) -> tuple[list[Node], dict[int, Node]]:
+        """Their nodes, and by place the real shape of each that is padded."""
+        return [self.node(x) for x in tensors], {}
 
     def before_write(self, tensor: Tensor) -> None:
         super().before_write(tensor)
@@ -124,6 +133,8 @@ class PythonEscapes(TorchFunctionMode):
                 return function(*args, **kwargs)
         if function in (Tensor.__getitem__, Tensor.__setitem__) and self._recorder.fake:
             args = (args[0], _with_symbolic_bounds(args[1]), *args[2:])
+        if function is torch.linspace and self._recorder.varies((args, kwargs.get("steps"))):
+            return _linspace(*args, **kwargs)
         if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:
             data = args[-1]
             if not isinstance(data, Tensor) and self._recorder.varies(data):
@@ -139,6 +150,15 @@ def _with_symbolic_bounds(index: Any) -> Any:
     if not isinstance(index, slice):
         return index
     return slice(*map_leaves(Tensor, lambda x: x.item(), (index.start, index.stop, index.step)))
+
+
+def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any) -> Tensor:
+    """PyTorch's own takes a plain int for the steps."""
+    places, last = torch.arange(steps), (_stack(steps, torch.float32) - 1).clamp(min=1)
+    step = (end - start) / last
+    is_early = (places < steps // 2) | (places == 0)  # each half is counted from its own end
+    values = torch.where(is_early, start + places * step, end - (last - places) * step)
+    return values.to(dtype or values.dtype)
 
 
 def _stack(data: Any, dtype: torch.dtype | None) -> Tensor:

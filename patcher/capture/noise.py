@@ -11,6 +11,7 @@ from torch import Tensor
 
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
+from patcher.counts.padded import COUNTS
 from patcher.runtime.manifest import NOISE
 from patcher.sources.extras import Extra
 from patcher.sources.subject import Subject
@@ -67,6 +68,7 @@ _FORMULAS: dict[Any, Callable[..., Tensor]] = {
 class Source:
     distribution: str
     examples: list[Tensor]  # a draw for each example
+    is_padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,30 +95,35 @@ class Noise:
         given, numbers = dict(zip(self.sources, inputs, strict=True)), count()
 
         def draw(distribution: str, shape: Shape) -> Tensor:
-            if (noise := given.get(next(numbers))) is None:
+            if (noise := given.get(number := next(numbers))) is None:
                 return torch.zeros(shape)
-            if list(noise.shape) != list(shape):  # which also ties their dynamic sizes together
+            is_padded, counts = self.sources[number].is_padded, COUNTS.get()
+            whole = shape if counts is None else map(counts.bound, shape)
+            # The comparison also ties their dynamic sizes together.
+            if (counts is not None or not is_padded) and list(noise.shape) != list(whole):
                 raise ValueError(f"the noise has the shape {noise.shape}, not {shape}")
-            return noise.clone()
+            return (noise[tuple(map(slice, shape))] if is_padded else noise).clone()
 
         with _Drawing(draw):
             yield []
 
 
-def find_noise(subject: Subject) -> Noise:
+def find_noise(subject: Subject, padded: Mapping[int, Sequence[Shape]]) -> Noise:
+    """`padded` has, by the number of a draw, its shape with the padding in each example."""
     generator, runs = torch.Generator().manual_seed(0), list[list[tuple[str, Tensor]]]()
 
     def draw(distribution: str, shape: Shape) -> Tensor:
         sample = torch.randn if distribution == "normal" else torch.rand
-        runs[-1].append((distribution, sample(shape, generator=generator)))
-        return runs[-1][-1][1].clone()
+        whole = padded[len(runs[-1])][len(runs) - 1] if len(runs[-1]) in padded else shape
+        runs[-1].append((distribution, sample(whole, generator=generator)))
+        return runs[-1][-1][1][tuple(map(slice, shape))].clone()
 
     for example in subject.examples:
         runs.append([])
         with rolled_back(subject.root), _Drawing(draw):
             run_reference(subject, example)
     draws = enumerate(zip(*runs, strict=False))
-    return Noise({n: Source(each[0][0], [x for _, x in each]) for n, each in draws})
+    return Noise({n: Source(each[0][0], [x for _, x in each], n in padded) for n, each in draws})
 
 
 class _Drawing(DispatchMode):

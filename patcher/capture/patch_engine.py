@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from patcher.capture.patch_targets import modules_for, swap
+from patcher.capture.patch_targets import is_borrowed, modules_for, swap
 from patcher.plugins import MODULE_PATCHES, Patch
 from patcher.report.findings import Finding
 from patcher.sources.structure import tensors_in
@@ -48,7 +48,7 @@ def module_patches(model: nn.Module, disabled: Collection[str]) -> Iterator[Appl
     in_use = {kind.__module__.split(".")[0] for m in model.modules() for kind in type(m).__mro__}
     patches = [patch for name, patch in MODULE_PATCHES.by_name.items() if name not in disabled]
     patches = [patch for patch in patches if patch.name not in _DISABLED.get()]
-    with _standing_in(patches, functools.partial(_replacement, applied)) as missing:
+    with _standing_in(model, patches, functools.partial(_replacement, applied)) as missing:
         for patch, target in missing:
             if target.partition(":")[0].partition(".")[0] in in_use:
                 applied.findings.append(_moved(patch, target, "is not in this release"))
@@ -56,16 +56,18 @@ def module_patches(model: nn.Module, disabled: Collection[str]) -> Iterator[Appl
 
 
 @contextmanager
-def kernel_fallbacks(notes: set[str]) -> Iterator[None]:
+def kernel_fallbacks(model: nn.Module, notes: set[str]) -> Iterator[None]:
     """For the reference: a kernel's patch is used only where the kernel itself gives no result."""
     kernels = [patch for patch in MODULE_PATCHES.by_name.values() if patch.is_kernel]
     kernels = [patch for patch in kernels if patch.name not in _DISABLED.get()]
-    with _standing_in(kernels, functools.partial(_fallback, notes)):
+    with _standing_in(model, kernels, functools.partial(_fallback, notes)):
         yield
 
 
 @contextmanager
-def _standing_in(patches: Iterable[Patch], make: StandIn) -> Iterator[list[tuple[Patch, str]]]:
+def _standing_in(
+    model: nn.Module, patches: Iterable[Patch], make: StandIn
+) -> Iterator[list[tuple[Patch, str]]]:
     """Yields the targets that do not exist."""
     missing, operators = [], {}
     with ExitStack() as undo:
@@ -78,7 +80,10 @@ def _standing_in(patches: Iterable[Patch], make: StandIn) -> Iterator[list[tuple
                 continue
             path = target.partition(":")[2]
             for module in modules_for(target, patch.versions):
-                if not swap(module, path, functools.partial(make, patch, f"{module}:{path}"), undo):
+                if target.startswith("*.") and is_borrowed(module, path):
+                    continue
+                wrap = functools.partial(make, patch, f"{module}:{path}")
+                if not swap(module, path, wrap, undo, model):
                     missing.append((patch, f"{module}:{path}"))
         if operators:
             undo.enter_context(_OperatorPatches(operators))

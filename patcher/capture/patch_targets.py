@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
+from torch import nn
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -26,7 +27,13 @@ def modules_for(target: str, versions: str) -> list[str]:
     return [name] if library and is_met else []
 
 
-def swap(module_name: str, path: str, wrap: Wrap, undo: ExitStack) -> bool:
+def is_borrowed(module_name: str, path: str) -> bool:
+    """Whether a copied file only imports this name, which then is another library's function."""
+    found = getattr(sys.modules.get(module_name), path, None)
+    return getattr(found, "__module__", module_name) != module_name
+
+
+def swap(module_name: str, path: str, wrap: Wrap, undo: ExitStack, model: nn.Module) -> bool:
     """Returns False if the target does not exist."""
     if module_name not in sys.modules:
         return _could_be_imported(module_name)
@@ -49,6 +56,10 @@ def swap(module_name: str, path: str, wrap: Wrap, undo: ExitStack) -> bool:
         else:
             undo.callback(delattr, holder, name)
         setattr(holder, name, stand_in)
+    for attributes in () if parents else map(vars, model.modules()):  # `self.scan = scan_fn`
+        for key in [key for key, value in attributes.items() if value is original]:
+            undo.callback(attributes.__setitem__, key, original)
+            attributes[key] = stand_in
     return True
 
 

@@ -14,7 +14,7 @@ def run_reference(subject: Subject, inputs: Sequence[Tensor]) -> Any:
     """Whatever had to stand in for part of the model is told in `subject.reference_notes`."""
     token = REFERENCE_NOTES.set(subject.reference_notes)
     try:
-        with kernel_fallbacks(subject.reference_notes):
+        with kernel_fallbacks(subject.root, subject.reference_notes):
             return subject(inputs)
     finally:
         REFERENCE_NOTES.reset(token)

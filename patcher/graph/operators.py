@@ -33,8 +33,9 @@ def is_random(op: OpOverload, args: tuple[Any, ...]) -> bool:
 def is_sized_by_values(op: OpOverload, args: tuple[Any, ...], varies: Callable[..., bool]) -> bool:
     """Whether the shape of the result depends on values that come from the inputs."""
     if op is aten.index.Tensor:
-        masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
-        return varies(masks)
+        return varies(masks_among(args[1]))
+    if op.name() == "torchvision::nms":
+        return True
     if op is aten.one_hot.default:
         return len(args) < 2 or args[1] < 0
     if op in (
@@ -44,6 +45,10 @@ def is_sized_by_values(op: OpOverload, args: tuple[Any, ...], varies: Callable[.
     ):
         return varies(args[1])
     return op in _SIZED_BY_VALUES or torch.Tag.dynamic_output_shape in op.tags
+
+
+def masks_among(indices: list[Tensor | None]) -> list[Tensor]:
+    return [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
 
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Sizes:
         self.conditions: list[SizeAssumption] = []
         self.recent_guards: deque[sympy.Basic] = deque(maxlen=4)  # with those left out above
         self.locate: Callable[[], Origin] = Origin
+        self.takes_condition: Callable[[sympy.Basic], bool] | None = None  # if it is about values
         self._inferring: OpOverload | None = None
 
     @cached_property
@@ -57,6 +58,10 @@ class Sizes:
         size = self._torch.new_size(example)
         self.symbols[input_index, axis] = expression_of(size)
         return size
+
+    def new_count(self, example: int) -> Any:
+        """A size that follows values. It never reaches the graph."""
+        return self._torch.new_count(example)
 
     def size_of(self, expression: sympy.Basic, example: int) -> Any:
         return self._torch.size_of(expression, example)
@@ -95,7 +100,8 @@ class Sizes:
             is_bound = op.is_view and not expression.has(sympy.Ne)
             if not (isinstance(expression, sympy.Eq) or is_bound):
                 return
-        self.conditions.append(SizeAssumption(expression, self.locate()))
+        if not (self.takes_condition and self.takes_condition(expression)):
+            self.conditions.append(SizeAssumption(expression, self.locate()))
 
 
 def example_of(size: Any) -> Any:

@@ -251,8 +251,12 @@ NATIVE: dict[Any, Native] = {
     **_entries(
         "layer_norm",
         Kind.ROWS,
-        lambda x, shape, *rest: len(shape) == 1 and _has_constants(2, _ANY_RANK)(x, shape, *rest),
-        f"the last axis, {_WEIGHTS}",
+        lambda x, shape, *rest: (
+            len(shape) == 1
+            and not is_one(shape[0])
+            and _has_constants(2, _ANY_RANK)(x, shape, *rest)
+        ),
+        f"the last axis, longer than 1, {_WEIGHTS}",
     ),
     **_entries(
         "rms_norm",

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patcher.counts.padded import HEADROOM
 from patcher.errors import Unsupported
 from patcher.onnx.padded import Count
 from patcher.report.findings import Origin
@@ -22,8 +23,6 @@ from patcher.runtime.manifest import COUNT, GUARD
 from patcher.sources.extras import Extra
 
 Site = tuple[Origin, int]  # a node, and how often the run has been there before
-
-HEADROOM = 2  # a bound is this many times what the examples need
 
 
 @dataclass

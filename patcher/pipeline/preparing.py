@@ -9,7 +9,8 @@ from patcher.capture.capture import Captured
 from patcher.capture.dynamic import capture_all_sizes
 from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
-from patcher.graph.ir import Program
+from patcher.graph.claims import broken_claim
+from patcher.graph.ir import Program, origin_of
 from patcher.lowering.blobs import blob_findings
 from patcher.pipeline.blob_roles import fed_back, mark_roles
 from patcher.pipeline.guarding import lower_with_guards, own_guard_findings
@@ -19,7 +20,7 @@ from patcher.report.summary import AppliedPatch, Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.structure import Structure
 from patcher.sources.subject import Subject
-from patcher.verify.assumptions import integer_assumptions
+from patcher.verify.assumptions import Assumption, claimed_assumptions, integer_assumptions
 from patcher.verify.frozen import judge_frozen
 from patcher.verify.in_torch import TorchRunner
 from patcher.verify.integers import integer_findings
@@ -62,13 +63,14 @@ def capture_and_lower(
     State, noise and guards need a loader to look after them, which a bare trace has not.
     """
     spec.on_step("Running the model")
-    given, examples, others = subject, example_trials(subject), None
+    given, examples, others, known = subject, example_trials(subject), None, len(report.findings)
 
     spec.on_step("Capturing the graph")
     if has_loader:
         subject, captured = capture_pure(subject, spec)
     else:
         captured = capture_all_sizes(subject, spec.disable)
+    _require_claims(subject, captured.program)
     examples = examples if subject is given else example_trials(subject)
     graph, names = captured.program, _all_output_names(subject, captured)
     report.findings += captured.findings + _result_findings(captured, examples[0])
@@ -79,12 +81,16 @@ def capture_and_lower(
     report.findings += integer_findings(graph, subject.examples[0], subject.names)
     state = fed_back(spec.state, subject.names, names, graph)
 
-    assumptions = integer_assumptions(graph, subject)
+    assumptions = integer_assumptions(graph, subject) + (claimed := claimed_assumptions(graph))
+    report.findings += () if has_loader else map(_unchecked, claimed)
     if captured.frozen:
         spec.on_step("Running the model on other inputs")
         fresh = FreshTrials(subject, graph, examples[0])
         others = fresh.run()
         findings, steady = judge_frozen(subject, captured, examples + others, fresh)
+        if has_loader and _reads_a_size(subject, captured, findings):
+            del report.findings[known:]
+            return capture_and_lower(given.counted(spec.max_count), spec, report)
         report.findings += findings
         assumptions += steady
 
@@ -98,6 +104,27 @@ def capture_and_lower(
     report.patches += lowering.applied
     others = others and guards.expected_of(others)
     return Lowered(subject, captured, lowering.program, examples, others, state)
+
+
+def _reads_a_size(subject: Subject, captured: Captured, findings: list[Finding]) -> bool:
+    """Whether an integer that could not stay frozen may do as a count."""
+    failed = {finding.origin for finding in findings if finding.severity == "error"}
+    integers = (item for item in captured.frozen if type(item.value) is int or item.is_shape)
+    return not (subject.bounds or subject.is_foreign) and any(x.origin in failed for x in integers)
+
+
+def _require_claims(subject: Subject, program: Program) -> None:
+    for example in subject.examples:
+        if claim := broken_claim(program, example):
+            message = f"an example breaks the assumption that {claim.args[1]}"
+            raise ExportError([Finding("guard", message, origin=origin_of(claim))])
+
+
+def _unchecked(claim: Assumption) -> Finding:
+    advice = "nothing checks this in a trace; `patcher.export` adds a guard"
+    return Finding(
+        "guard", f"the graph assumes that {claim.claim}", "warning", claim.origin, next=advice
+    )
 
 
 def with_test_set(lowered: Lowered, spec: ExportSpec, report: Report) -> Prepared:

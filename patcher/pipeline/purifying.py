@@ -1,4 +1,4 @@
-"""The stage that captures a model as a pure function, with its state and its noise as inputs."""
+"""The stage that captures a model as a pure function, of fixed sizes: state, noise and counts."""
 
 from collections.abc import Sequence
 
@@ -10,35 +10,61 @@ from patcher.capture.carried_state import CarriedState, find_state
 from patcher.capture.dynamic import capture_all_sizes
 from patcher.capture.noise import find_noise
 from patcher.errors import ExportError
-from patcher.graph.ir import Program, ancestors, constant_of, family_of
+from patcher.graph.ir import Program, ancestors, constant_of, family_of, type_of
 from patcher.graph.operators import is_random
 from patcher.lowering.passes import lower
 from patcher.report.findings import Finding
+from patcher.sources.extras import Padding
 from patcher.sources.spec import ExportSpec
-from patcher.sources.subject import ForeignModel, Subject
+from patcher.sources.subject import ForeignModel, Subject, shapes_of
 
 
 def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]:
     """Most models are pure already, and are captured once."""
     if isinstance(subject.function, ForeignModel):
         subject = subject.function.fitted(subject)
-    captured, pure = capture_all_sizes(subject, spec.disable), subject
-    if _draws(captured.program):
+    captured = capture_all_sizes(subject, spec.disable)
+    if not (subject.bounds or subject.is_foreign) and _selects(captured.program):
+        spec.on_step("Bounding the sizes that follow values")
+        subject = subject.counted(spec.max_count)
+        captured = capture_all_sizes(subject, spec.disable)
+    pure = subject
+    if not set(_draws(captured.program)).isdisjoint(captured.program.live_nodes()):
         spec.on_step("Finding the noise")
-        pure = _with_noise(pure, spec)
+        pure = _with_noise(pure, captured.program, spec)
     if captured.changes_model:
         spec.on_step("Finding the state")
         pure = _with_state(pure, spec)
-    return pure, captured if pure is subject else capture_all_sizes(pure, spec.disable)
+    captured = captured if pure is subject else capture_all_sizes(pure, spec.disable)
+    return _with_counts(pure, captured), captured
 
 
-def _draws(program: Program) -> bool:
-    calls = (node for node in program.live_nodes() if family_of(node))
-    return any(is_random(node.target, node.args) for node in calls)  # type: ignore[arg-type]
+def _selects(program: Program) -> bool:
+    return any(node.meta.get("sized_by_values") for node in program.live_nodes())
 
 
-def _with_noise(subject: Subject, spec: ExportSpec) -> Subject:
-    noise = find_noise(subject)
+def _with_counts(subject: Subject, captured: Captured) -> Subject:
+    """They are added to the graph's outputs too."""
+    program, outputs = captured.program, captured.program.outputs
+    if not (shapes := {place: type_of(outputs[place]).shape for place in captured.real_shapes}):
+        return subject
+    program.graph.output_node().args = ([*outputs, *captured.real_shapes.values()],)
+    return subject.extended(Padding(program.sizes, shapes, len(outputs)))
+
+
+def _draws(program: Program) -> list[Node]:
+    calls = (node for node in program.graph.nodes if family_of(node))
+    return [node for node in calls if is_random(node.target, node.args)]
+
+
+def _with_noise(subject: Subject, program: Program, spec: ExportSpec) -> Subject:
+    bindings = [program.sizes.bind(shapes_of(example)) for example in subject.examples]
+    padded = {
+        number: [program.sizes.resolve(type_of(node).shape, binding) for binding in bindings]
+        for number, node in enumerate(_draws(program))
+        if any(user.meta.get("has_padding") for user in node.users)
+    }
+    noise = find_noise(subject, padded)
     trial = subject.extended(noise, [source.examples for source in noise.sources.values()])
     program = capture(trial, trial.examples[0], spec.disable).program
     live, inputs = set(ancestors(program.graph, program.outputs)), program.inputs
@@ -57,7 +83,9 @@ def _vanishes(node: Node, live: set[Node]) -> bool:
 
     return all(
         (family_of(user) is aten.mul and any(map(is_zero, user.args)))
-        or (family_of(user) in (aten.mul, aten.clone, aten.to) and _vanishes(user, live))
+        or (
+            family_of(user) in (aten.alias, aten.mul, aten.clone, aten.to) and _vanishes(user, live)
+        )
         for user in node.users
         if user in live or user.op == "output"
     )

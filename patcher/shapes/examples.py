@@ -17,6 +17,7 @@ from patcher.shapes.diagnosis import diagnose, written
 from patcher.shapes.probe import Axis, Probe, Types, with_sizes
 from patcher.shapes.repair import Freedom, find_fixes
 from patcher.sources.arguments import Call
+from patcher.sources.cutting import cut_short
 from patcher.sources.example_values import WIDEST_BOUND, example_values, resized
 from patcher.sources.inputshape import DYNAMIC_ADVICE, InputShape
 from patcher.sources.source import Source
@@ -51,7 +52,7 @@ def subject_for(
         inputs, inputs2 = _call_for(source, shapes, "inputshape", shapes_only), None
     if shapes2:
         inputs2 = _call_for(replace(source, inputs=inputs), shapes2, "inputshape2", shapes_only)
-    subject = Subject(source.model, inputs, inputs2, source.more_inputs)
+    subject = cut_short(Subject(source.model, inputs, inputs2, source.more_inputs), source.until)
     subject.traced = _traced_types(source, len(subject.names))
     for number, example in enumerate(subject.examples if not (shapes or shapes2) else ()):
         _screen(subject, example, number > 0)

@@ -17,3 +17,4 @@ class Source:
     inputs2: Any = None
     more_inputs: Sequence[Any] = ()
     traced_shapes: list[InputShape] | None = None
+    until: Sequence[str] = ()  # the submodules whose outputs end the model

@@ -100,6 +100,7 @@ class ExportSpec:
     state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
     task: str | None = None
     quantization: Quantization | None = None
+    max_count: int | None = None  # the bound on sizes that follow values
     on_step: Callable[[str], None] = field(default=lambda step: None, repr=False)
 
     def __post_init__(self) -> None:
@@ -113,6 +114,8 @@ class ExportSpec:
             raise UsageError(f'task must be "{GENERATE}", or left out, not {self.task!r}')
         if self.task and self.state:
             raise UsageError("task=generate finds the model's state itself; leave `state` out")
+        if self.max_count is not None and not (type(self.max_count) is int and self.max_count > 0):
+            raise UsageError(f"max_count must be a whole number above 0, not {self.max_count!r}")
         if self.repeat < 0 or self.repeat == 1:
             raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
 

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patcher.counts.padded import Bounds
 from patcher.errors import UsageError
 from patcher.graph.types import TensorType
 from patcher.report.findings import Finding, Origin
 from patcher.sources.arguments import Arguments
-from patcher.sources.extras import Extension, Extra
+from patcher.sources.extras import Extension, Extra, Padding
+from patcher.sources.structure import tensors_in
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
@@ -65,6 +67,7 @@ class Subject:
         self.traced: tuple[TensorType, ...] | None = None  # what a file was traced with
         self.reference_notes: set[str] = set()
         self.extensions: tuple[Extension, ...] = ()
+        self.bounds: Bounds | None = None  # if sizes follow values
         self.arguments = Arguments(model, inputs)
         given = [example for example in (inputs, inputs2, *more) if example is not None]
         first, *others = (
@@ -94,6 +97,11 @@ class Subject:
         wider.examples = [[*x, *(each[i] for each in values)] for i, x in enumerate(self.examples)]
         return wider
 
+    def counted(self, most: int | None) -> "Subject":
+        other = copy.copy(self)
+        other.bounds = Bounds(most, next(iter(self.dynamic_axes), None))
+        return other
+
     def computed_by(self, function: Callable[..., Any]) -> "Subject":
         other = copy.copy(self)
         other.function = function
@@ -119,6 +127,8 @@ class Subject:
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         with torch.no_grad():
             result, extras = self.run(self.function, [tensor.clone() for tensor in tensors])
+        for padding in (each for each in self.extensions if isinstance(each, Padding)):
+            return padding.applied(list(tensors_in((result, extras))), shapes_of(tensors))
         return (result, extras) if extras else result
 
     def run(

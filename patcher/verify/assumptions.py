@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from patcher.graph.claims import claims_of
+from patcher.graph.intervals import EXACT, MOVE, PICK, Interval, Intervals, is_integer
 from patcher.graph.ir import Program, family_of, origin_of, type_of
 from patcher.graph.sizes import is_fixed
 from patcher.report.findings import Origin
 from patcher.sources.subject import Subject, shapes_of
-from patcher.verify.intervals import EXACT, MOVE, PICK, Interval, Intervals, is_integer
 
 aten = torch.ops.aten
 
@@ -51,6 +52,13 @@ def input_ranges(program: Program) -> dict[Node, tuple[int, int]]:
         elif parts and _is_only_embedded(node):
             ranges[node] = 0, max(int(x.size) for x in parts) - 1
     return ranges
+
+
+def claimed_assumptions(program: Program) -> list[Assumption]:
+    return [
+        Assumption(str(node.args[1]), origin_of(node), node.all_input_nodes, torch.logical_not)
+        for node in claims_of(program)
+    ]
 
 
 def integer_assumptions(program: Program, subject: Subject) -> list[Assumption]:

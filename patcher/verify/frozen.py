@@ -10,6 +10,7 @@ from patcher.capture.capture import Captured
 from patcher.capture.model_recorder import Frozen
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
+from patcher.graph.claims import broken_claim
 from patcher.graph.evaluate import evaluate, values_of
 from patcher.graph.ir import family_of, type_of
 from patcher.graph.operators import READ_VALUES
@@ -132,6 +133,8 @@ def _changed(captured: Captured, frozen: list[Frozen], inputs: list[Tensor]) -> 
 
 def _matters(subject: Subject, captured: Captured, inputs: list[Tensor]) -> bool:
     try:
+        if broken_claim(captured.program, inputs):
+            return False
         with rolled_back(subject.root):
             expected = as_arrays(run_reference(subject, inputs))
     except Exception:  # the branch was a check of the inputs
@@ -142,6 +145,8 @@ def _matters(subject: Subject, captured: Captured, inputs: list[Tensor]) -> bool
 def _what(item: Frozen) -> str:
     if item.is_shape:
         return "a size"
+    if item.is_about_count:
+        return "a condition on a size"
     return "a branch" if isinstance(item.value, bool) else "a Python value"
 
 

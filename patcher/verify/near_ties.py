@@ -66,6 +66,7 @@ class NearTies:
         read = {x for node in later for x in node.all_input_nodes} | set(program.outputs)
         self._given = dict(values_of(program, inputs, read - later))
         self._nodes = [node for node in live if node in later or node in self._given]
+        self._is_filtered = any(node.meta.get("has_padding") for node in later)
         self.follows = [output in later for output in program.outputs]
         self.own = self._answer({})
         self._has_rows = self.own.keys is not None and self.own.keys.shape[-1] > 1
@@ -117,9 +118,10 @@ class NearTies:
         wanted = set(self._program.outputs)
         is_reordered = any(family_of(node) in _ORDERINGS for node in changed)
         found = {node: x for node, x in run_nodes(self._nodes, compute) if node in wanted}
-        return Answer(
-            [_as_array(found[node]) for node in self._program.outputs], keys, is_reordered
-        )
+        outputs = [_as_array(found[node]) for node in self._program.outputs]
+        if keys is not None and self._is_filtered:  # as by nms, so only an output has the keys
+            keys = next(filter(_is_ranking, outputs), keys)
+        return Answer(outputs, keys, is_reordered)
 
     def _slack(self, x: Tensor) -> float:
         return self._tolerance * ordinary_scale(_as_array(x))
@@ -206,6 +208,13 @@ class NearTies:
 
 def _is_choice(node: Node) -> bool:
     return node.target in _EXTREMES or family_of(node) in _ORDERINGS
+
+
+def _is_ranking(output: np.ndarray) -> bool:
+    if output.ndim != 1 or output.dtype.kind != "f":
+        return False
+    real = np.trim_zeros(output, "b")
+    return real.size > 1 and bool((np.diff(real) <= 0).all())
 
 
 def _places(result: Any) -> Tensor:

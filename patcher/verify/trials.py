@@ -14,6 +14,7 @@ from patcher.capture.origins import Locator
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
 from patcher.errors import ExportError, summarize
+from patcher.graph.claims import broken_claim
 from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
 from patcher.report.findings import Finding
@@ -148,6 +149,8 @@ class FreshTrials:
             if self._unchecked and not survives(partial(self._run_alone, inputs)):
                 continue
             try:
+                if broken_claim(self._program, inputs):
+                    continue
                 expected = as_arrays(run(inputs))
             except ExportError:
                 raise

@@ -40,7 +40,7 @@ def layer_norm(
     x: Tensor, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
     rows, size = x.flatten(-len(shape)), math.prod(shape)
-    if not is_fixed(size):
+    if not is_fixed(size) or size == 1:  # ncnn's x * a - mean * a leaves a magnified remainder
         return _affine(_standardized(rows, [-1], eps).reshape(x.shape), weight, bias)
     if not is_constant(weight, bias):
         return _affine(layer_norm(x, shape, None, None, eps), weight, bias)

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.graph.sizes import is_fixed
+from patcher.graph.sizes import example_of, is_fixed
 from patcher.lowering.operands import along, axis, require_at_most, result_shape
 from patcher.lowering.rules.gather import LARGEST_INDEX, gather_last
 from patcher.lowering.rules.logic import below
+from patcher.lowering.rules.selection import places_of_largest
 from patcher.lowering.special_values import HUGE
 from patcher.plugins import rule
 
@@ -22,6 +23,7 @@ MOST_COMPARISONS = 1 << 26
 _SORT_LIMIT = f"rows x length x length at most {MOST_COMPARISONS:,}; no NaN"
 _RANKED_DIRECTLY = 128
 _MOST_CANDIDATES = 512
+_LEAST_COUNTED = 64  # for a smaller k, the groups leave few enough candidates to rank
 
 
 def _first_largest(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -73,21 +75,35 @@ def _places_of(ranks: Tensor, wanted: Tensor) -> Tensor:
     return (hits * torch.arange(ranks.shape[-1])).sum(-1)
 
 
+def _largest(x: Tensor, k: int) -> Tensor:
+    """The places of the k largest, in rising order.
+
+    They lie in the k groups with the largest maxima, so a long axis shrinks fast.
+    """
+    size = x.shape[-1]
+    is_counted = k >= _LEAST_COUNTED
+    width = min(math.isqrt(size // k), size if is_counted else _MOST_CANDIDATES // k)
+    if width < (4 if is_counted else 2) or size <= _RANKED_DIRECTLY:
+        if size > _MOST_CANDIDATES:
+            return places_of_largest(x, k)
+        totals = (k - _ranks(x)).clamp(0, 1).cumsum(-1)
+        return (torch.arange(1, k + 1)[:, None] - totals[..., None, :]).clamp(0, 1).sum(-1)
+    if spare := -x.shape[-1] % width:  # halving leaves room below every value, minus infinity too
+        x = F.pad((x * 0.5).clamp(min=-0.9 * HUGE), (0, spare), value=-HUGE)
+    best = _largest(x.unflatten(-1, (-1, width)).amax(-1), k)
+    candidates = (best[..., None] * width + torch.arange(width)).flatten(-2)
+    return gather_last(candidates, _largest(gather_last(x, candidates), k))
+
+
 def _top_places(x: Tensor, k: int) -> Tensor:
-    """The k largest lie in the k groups with the largest maxima, so a long axis shrinks fast."""
+    """From the largest down."""
     size = x.shape[-1]
     if k == 1:
         return _first_largest(x, -1)[1]
-    if not is_fixed(size, k) or size <= max(_RANKED_DIRECTLY, 4 * k):
+    if not is_fixed(k) or example_of(size) <= max(_RANKED_DIRECTLY, 1.5 * k):
         return _places_of(_ranks(x), torch.arange(k))
-    width = min(max(math.isqrt(size // k), 2), max(4, _MOST_CANDIDATES // k))
-    if size % width:  # halving leaves room below every value, minus infinity too
-        x = F.pad((x * 0.5).clamp(min=-0.9 * HUGE), (0, -size % width), value=-HUGE)
-    groups = x.unflatten(-1, (-1, width))
-    best = _top_places(groups.amax(-1), k)
-    best = gather_last(best, _places_of(_ranks(-best), torch.arange(k)))  # so that ties keep order
-    candidates = (best[..., None] * width + torch.arange(width)).flatten(-2)
-    return gather_last(candidates, _top_places(gather_last(x, candidates), k))
+    places = _largest(x, k) if is_fixed(size) else places_of_largest(x, k)
+    return gather_last(places, _places_of(_ranks(gather_last(x, places)), torch.arange(k)))
 
 
 def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
@@ -100,7 +116,7 @@ def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
 @rule(
     aten.topk,
     why=NO_SORT,
-    limits=f"rows x 16 x k x k at most {MOST_COMPARISONS:,}; a dynamic length as for sort; no NaN",
+    limits=f"rows x 3 x k x k at most {MOST_COMPARISONS:,}; a short dynamic length as for sort; no NaN",
 )
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> list[Tensor]:
     return _picked(x, dim, lambda rows: _top_places(rows if largest else -rows, k))

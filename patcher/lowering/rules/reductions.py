@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from patcher.graph.sizes import is_fixed
-from patcher.lowering.operands import along, axes, axis, require_fixed, result_shape
+from patcher.lowering.operands import along, axes, axis, result_shape
 from patcher.lowering.rules import alias
 from patcher.lowering.special_values import HUGE, blown_up, holds_infinity
 from patcher.plugins import rule
@@ -149,41 +150,50 @@ def cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return running.reshape(x.shape)
 
 
-def running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """An inclusive scan in log2(n) rounds, each of which doubles the reach."""
-    size, reach = x.shape[dim] if x.ndim else 1, 1
-    require_fixed(size)
-    while reach < size:
-        done, rest = x.tensor_split([reach], dim)
-        x = torch.cat([done, combine(x.narrow(dim, 0, size - reach), rest)], dim)
-        reach *= 2
-    return x
+@dataclass(frozen=True)
+class _Scan:
+    combine: Callable[[Tensor, Tensor], Tensor]
+    reduce: Callable[[Tensor, int], Tensor]
+    neutral: float
+
+    def __call__(self, x: Tensor, dim: int) -> Tensor:
+        """In log2(n) rounds, each of which doubles the reach. A dynamic length takes all pairs."""
+        size, reach = x.shape[dim] if x.ndim else 1, 1
+        if not is_fixed(size):
+            is_later = torch.arange(size) > torch.arange(size)[:, None]
+            pairs = torch.where(is_later, self.neutral, x.movedim(dim, -1)[..., None, :])
+            return self.reduce(pairs, -1).movedim(-1, dim)
+        while reach < size:
+            done, rest = x.tensor_split([reach], dim)
+            x = torch.cat([done, self.combine(x.narrow(dim, 0, size - reach), rest)], dim)
+            reach *= 2
+        return x
 
 
 NO_SCAN = "ncnn has a running sum, but no other running total"
+_running_max = _Scan(torch.maximum, torch.amax, -math.inf)
 
 
-@rule(aten.cumprod, why=NO_SCAN, limits="a fixed length")
+@rule(aten.cumprod, why=NO_SCAN)
 def cumprod(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return running(_as_result(x, dtype).float(), dim, torch.mul)
+    return _Scan(torch.mul, torch.prod, 1)(_as_result(x, dtype).float(), dim)
 
 
-@rule(aten.logcumsumexp, aten._logcumsumexp, why=NO_SCAN, limits="a fixed length")
+@rule(aten.logcumsumexp, aten._logcumsumexp, why=NO_SCAN)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    return running(x, dim, torch.logaddexp)
+    return _Scan(torch.logaddexp, torch.logsumexp, -math.inf)(x, dim)
 
 
-def _running_extreme(x: Tensor, dim: int, combine: Any) -> tuple[Tensor, Tensor]:
-    values = running(x.float(), dim, combine)
+def _with_places(values: Tensor, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     places = along(torch.arange(x.shape[dim]), dim, x.ndim) if x.ndim else 0
-    return values, running((x == values) * places, dim, torch.maximum)
+    return values, _running_max(((x == values) * places).float(), dim)
 
 
-@rule(aten.cummax, why=NO_SCAN, limits="a fixed length")
+@rule(aten.cummax, why=NO_SCAN)
 def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _running_extreme(x, dim, torch.maximum)
+    return _with_places(_running_max(x.float(), dim), x, dim)
 
 
-@rule(aten.cummin, why=NO_SCAN, limits="a fixed length")
+@rule(aten.cummin, why=NO_SCAN)
 def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _running_extreme(x, dim, torch.minimum)
+    return _with_places(_Scan(torch.minimum, torch.amin, math.inf)(x.float(), dim), x, dim)

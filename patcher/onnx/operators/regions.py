@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patcher.lowering.rules.regions import region_means
 from patcher.onnx.choices import assume
 from patcher.onnx.operators.registry import choose, reads
 
@@ -18,7 +19,6 @@ class _Taps:
 
     places: Tensor  # [regions, bins * taps]
     weights: Tensor  # the same
-    samples: Tensor  # [regions, 1], how many a bin has
 
 
 def _taps(start: Tensor, length: Tensor, bins: int, size: Any, ratio: int) -> _Taps:
@@ -35,21 +35,12 @@ def _taps(start: Tensor, length: Tensor, bins: int, size: Any, ratio: int) -> _T
     low = at.floor()
     places = torch.stack([low, (low + 1).clamp(max=size - 1)], 2).flatten(1).long()
     weights = torch.stack([1 - (at - low), at - low], 2) * is_inside[..., None]
-    return _Taps(places, weights.flatten(1), samples)
-
-
-def _shares(taps: _Taps, bins: int, size: Any) -> Tensor:
-    """[regions, bins, size]: how much each pixel counts in each bin's mean."""
-    each = taps.places.shape[1] // bins
-    is_used = torch.arange(each).repeat(bins) // 2 < taps.samples
-    weights = taps.weights * is_used / taps.samples
-    spread = (taps.places[..., None] == torch.arange(size)) * weights[..., None]
-    return spread.unflatten(1, (bins, each)).sum(2)
+    return _Taps(places, weights.flatten(1))
 
 
 @reads(
     "RoiAlign",
-    chooses=True, limits=f"with no sampling_ratio, bins of at most {_MOST_SAMPLES} pixels a side",
+    chooses=True, limits=f"for max with no sampling_ratio, bins of at most {_MOST_SAMPLES} pixels a side",
 )  # fmt: skip
 def align_regions(
     x: Tensor,
@@ -65,20 +56,17 @@ def align_regions(
 ) -> Tensor:
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
     shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    if choose("mode", mode, {"avg": True, "max": False}):
+        bins = output_height, output_width
+        return region_means(x, images, regions * spatial_scale, bins, sampling_ratio, bool(shift))
     starts, ends = (regions * spatial_scale - shift).chunk(2, 1)
     left, top = starts.chunk(2, 1)
     across, down = (ends - starts if shift else (ends - starts).clamp(min=1)).chunk(2, 1)
-    batch, channels, height, width = x.shape
+    _, channels, height, width = x.shape
     rows = _taps(top, down, output_height, height, sampling_ratio)
     columns = _taps(left, across, output_width, width, sampling_ratio)
-    rows = _Taps(rows.places + images[:, None] * height, rows.weights, rows.samples)
+    rows = _Taps(rows.places + images[:, None] * height, rows.weights)
     planes = x.transpose(0, 1).flatten(1, 2)  # the images lie one above the other
-    if choose("mode", mode, {"avg": True, "max": False}):
-        lines = planes.permute(1, 0, 2).flatten(1)
-        strips = _shares(rows, output_height, batch * height).flatten(0, 1) @ lines
-        y = strips.reshape(-1, output_height * channels, width)
-        y = y @ _shares(columns, output_width, width).mT
-        return y.unflatten(1, (output_height, channels)).transpose(1, 2)
     taken = planes[:, rows.places[:, :, None], columns.places[:, None]]
     y = taken * (rows.weights[:, :, None] * columns.weights[:, None])
     y = y.flatten(0, 1).unflatten(2, (output_width, -1)).amax(3)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.counts.places import LEAST_BOUND, MOST_UNBOUNDED, overlapping, owners, survivors
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed
 from patcher.onnx.choices import assume, bounded
@@ -15,27 +15,16 @@ from patcher.onnx.padded import Coordinates, Count, Padded, counts_of, filled
 from patcher.onnx.values import as_tensor, is_known
 
 _SELECTION: dict[str, Any] = {"chooses": True, "takes_padded": True}
-_MOST_DIRECT = 4096  # places that are searched in one step, and that can all be selected
-_LEAST_BOUND = 1024
-_BOUND = f"of more than {_MOST_DIRECT:,} elements, as many as the examples suggest"
-_MOST_BOXES, _MOST_PAIRS, _MOST_ROUNDS = 512, 1 << 22, 16
+_BOUND = f"of more than {MOST_UNBOUNDED:,} elements, as many as the examples suggest"
+_MOST_BOXES, _MOST_PAIRS = 512, 1 << 22
 _LOWEST = -1e30
 
 
 def _places(chosen: Tensor) -> tuple[Tensor, Count]:
     """Where a flat mask is true, in order."""
-    size, seen = chosen.shape[0], chosen.cumsum(0)
-    is_long = is_fixed(size) and size > _MOST_DIRECT
-    count = bounded(chosen.sum, is_long, _LEAST_BOUND) or Count(chosen.sum(), size)
-    wanted = torch.arange(count.bound)
-    if is_long:  # first the block, and then the place in it
-        width = math.isqrt(size)
-        blocks = F.pad(seen, (0, -size % width), value=size).reshape(-1, width)
-        block = torch.searchsorted(blocks[:-1, -1].contiguous(), wanted, right=True)
-        places = block * width + (blocks[block] <= wanted[:, None]).sum(1)
-    else:
-        places = torch.searchsorted(seen, wanted, right=True)
-    return places.clamp(max=size - 1), count
+    is_long = is_fixed(size := chosen.shape[0]) and size > MOST_UNBOUNDED
+    count = bounded(chosen.sum, is_long, LEAST_BOUND) or Count(chosen.sum(), size)
+    return owners(chosen.cumsum(0), count.bound), count
 
 
 @reads("NonZero", **_SELECTION, limits=_BOUND)
@@ -100,8 +89,6 @@ def suppress(
     *,
     center_point_box: int = 0,
 ) -> Padded:
-    """The greedy choice is the one set in which a box stays unless a better one of the set
-    overlaps it. Each round of that rule settles at least one more box, and mostly all."""
     boxes, scores = filled(boxes), filled(scores, _LOWEST)
     images, classes, size = scores.shape
     if not is_fixed(images, classes):
@@ -111,15 +98,11 @@ def suppress(
     is_candidate, taken = scores > floor, torch.sym_min(size, room)
     order = scores.topk(taken).indices if not is_known(scores) else _best(scores, taken)
     ranked = boxes.gather(1, order.reshape(images, -1, 1).expand(-1, -1, 4))
-    ratios = _overlaps(ranked.reshape(images * classes, -1, 4), center_point_box)
-    ranks = torch.arange(taken)
-    beats = (ratios > (0 if overlap is None else overlap.reshape(()))) & (ranks[:, None] < ranks)
+    corners = _corners(ranked.reshape(images * classes, -1, 4), center_point_box)
+    beats = overlapping(*corners, 0 if overlap is None else overlap.reshape(()))
     candidates = is_candidate.sum(2).reshape(-1, 1, 1)
-    is_open = kept = before = (ranks < candidates).float()
-    for _ in range(min(taken, _MOST_ROUNDS) if is_fixed(taken) else _MOST_ROUNDS):
-        before, kept = kept, (is_open - kept @ beats.float()).relu()
+    kept, is_unsettled = survivors(beats, (torch.arange(taken) < candidates).float())
     is_short = (candidates > taken) & (kept.sum(2, keepdim=True) < min(most, 1 << 24))
-    is_unsettled = (before != kept).any(2, keepdim=True)
     assume(f"the best {room} boxes of each class settle the choice", is_short | is_unsettled)
     return _listed(kept[:, 0].long(), order.flatten(0, 1), int(classes), most)
 
@@ -128,18 +111,11 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def _overlaps(boxes: Tensor, are_centred: int) -> Tensor:
-    """The intersection over the union, of all pairs."""
+def _corners(boxes: Tensor, are_centred: int) -> tuple[Tensor, Tensor]:
     first, second = boxes.chunk(2, -1)
     if are_centred:
-        low, high = first - second * 0.5, first + second * 0.5
-    else:
-        low, high = torch.minimum(first, second), torch.maximum(first, second)
-    shared: Any = 1
-    for start, end in zip(low.chunk(2, -1), high.chunk(2, -1), strict=True):
-        shared = shared * (torch.minimum(end, end.mT) - torch.maximum(start, start.mT)).relu()
-    areas = (high - low).prod(-1, keepdim=True)
-    return shared / (areas + areas.mT - shared).clamp(min=torch.finfo(torch.float32).tiny)
+        return first - second * 0.5, first + second * 0.5
+    return torch.minimum(first, second), torch.maximum(first, second)
 
 
 def _listed(kept: Tensor, order: Tensor, classes: int, most: int) -> Padded:

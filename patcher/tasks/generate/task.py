@@ -207,7 +207,11 @@ class Generating:
 
     def _running(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            with rolled_back(self.model), kernel_fallbacks(self._notes), torch.no_grad():
+            with (
+                rolled_back(self.model),
+                kernel_fallbacks(self.model, self._notes),
+                torch.no_grad(),
+            ):
                 return function(*args, **kwargs)
         except Exception as error:
             message, origin = (

@@ -1,7 +1,7 @@
 """Bounds on the values of a captured graph, which hold for every input."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from patcher.graph.exactness import is_float
 from patcher.graph.ir import Program, constant_of, family_of, leaves, type_of
+from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import Binding, expression_of, substitute
 from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.graph.views import KEEP_ORDER
@@ -35,6 +36,11 @@ MAY_GROW = {
     aten.__lshift__, aten.add, aten.bitwise_left_shift, aten.bmm, aten.cumprod, aten.cumsum,
     aten.matmul, aten.mm, aten.mul, aten.pow, aten.prod, aten.rsub, aten.square, aten.sub, aten.sum,
 }  # fmt: skip
+_FILLED = {
+    **dict.fromkeys((aten.zeros, aten.zeros_like, aten.new_zeros), 0),
+    **dict.fromkeys((aten.ones, aten.ones_like, aten.new_ones), 1),
+    **dict.fromkeys((aten.full, aten.full_like, aten.new_full, aten.scalar_tensor), None),
+}  # with this value, or else with their last argument
 _GIVE_PLACES = {aten.argmax, aten.argmin, aten.argsort}
 _GIVE_VALUES_AND_PLACES = {aten.kthvalue, aten.max, aten.median, aten.min, aten.sort, aten.topk}
 
@@ -42,12 +48,18 @@ _GIVE_VALUES_AND_PLACES = {aten.kthvalue, aten.max, aten.median, aten.min, aten.
 class Intervals:
     """At one choice of the dynamic sizes. `inputs` has what is known of the inputs."""
 
-    def __init__(self, program: Program, binding: Binding, inputs: Mapping[Node, Interval]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        binding: Binding,
+        inputs: Mapping[Node, Interval],
+        nodes: Sequence[Node] = (),
+    ) -> None:
         self._sizes, self._binding = program.sizes, binding
         self._known: dict[Node, Interval] = {}
         self.may_overflow: list[Node] = []
         from_floats: set[Node] = set()  # integers of any size, which a division cannot take
-        for node in program.live_nodes():
+        for node in nodes or program.live_nodes():
             if constant_of(node) is not None:
                 continue
             low, high = inputs.get(node) or self._of_call(node)
@@ -96,6 +108,13 @@ class Intervals:
             )
         if family in MOVE or family in PICK:
             return self.of(args[0])
+        if family in _FILLED:
+            return self.of(args[-1] if _FILLED[family] is None else _FILLED[family])
+        if family is aten.searchsorted:
+            return 0, self._length(args[0], -1)  # type: ignore[arg-type]
+        if family in (aten.pad, aten.constant_pad_nd):
+            filler = named_arguments(node.target, args, node.kwargs)["value"] or 0
+            return min(*self.of(args[0]), filler), max(*self.of(args[0]), filler)
         if family in _GIVE_PLACES:
             dim = _dim_of(node, -1 if family is aten.argsort else None)
             return 0, self._length(args[0], dim) - 1  # type: ignore[arg-type]
