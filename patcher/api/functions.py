@@ -3,31 +3,40 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from patcher.api.patched_model import Adapter, PatchedModel
+from patcher.api.traces import as_saved
 from patcher.errors import ExportError, UsageError
 from patcher.graph.ir import type_of
 from patcher.pipeline.check import check_model
 from patcher.pipeline.convert import convert, convert_to_trace, patch_model
 from patcher.pipeline.preparing import Prepared
+from patcher.pipeline.stock_route import proved_stock_trace
 from patcher.pipeline.writing import plan_files
 from patcher.report.findings import Finding
+from patcher.report.summary import Report
 from patcher.shapes.examples import subject_for
 from patcher.sources.hubs import with_prompt
 from patcher.sources.pnnx_arguments import apply_pnnx_settings, shapes_from_lists
 from patcher.sources.source import Source
-from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Quantization
+from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Normalization, Quantization
+from patcher.sources.subject import Subject
 from patcher.targets.profiles import find_targets
-from patcher.toolchain.emit import blob_inputs
-from patcher.toolchain.pnnx_runner import input_shape
+from patcher.toolchain.emit import blob_inputs, stock_trace
+from patcher.toolchain.pnnx_runner import SIDE_FILES, input_shape
 from patcher.toolchain.shown_sizes import shown_blobs
 
 PathLike = str | os.PathLike[str]
+
+# Set by `wrapped`: the caller was written for stock torch and pnnx, and may rely on their habits.
+AS_STOCK = ContextVar("as_stock", default=False)
 
 
 def export(
@@ -64,6 +73,10 @@ def export(
     max_loss: float | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
+    cpp: bool = False,
+    until: str | Iterable[str] = (),
+    max_count: int | None = None,
+    profile: bool = False,
 ) -> PatchedModel:
     """Converts `model` to ncnn files beside `ptpath`, and proves that they match it.
 
@@ -86,21 +99,33 @@ def export(
         targets,
         state=state or {},
         task=task,
-        quantization=Quantization.of(quantize, calibration, max_loss, mean, std, task),
+        quantization=Quantization.of(quantize, calibration, max_loss, task),
+        max_count=max_count,
+        profile=profile,
     )
     notes = apply_pnnx_settings(device, _names(customop), _names(moduleop), optlevel)
     source = model if isinstance(model, Source) else Source(model, Path(ptpath).stem)
     given = {key: Path(path) for key, path in paths.items() if path is not None}
     if source.file:  # `pnnx.convert`, for which the trace is the input
         del given["ptpath"]
-    files = plan_files(Path(ptpath).parent, source.stem, given, source.file, task=task)
+    if AS_STOCK.get() and not task:
+        stem = Path(ptpath).stem.replace("-", "_")
+        given = {key: Path(ptpath).with_name(stem + end) for key, end in SIDE_FILES.items()} | given
+    files = plan_files(Path(ptpath).parent, source.stem, given, source.file, task=task, cpp=cpp)
     # As in pnnx, real inputs win over shapes.
     shapes = shapes_from_lists(input_shapes if inputs is None else None, input_types)
     shapes2 = shapes_from_lists(input_shapes2 if inputs2 is None else None, input_types2)
     inputs = source.inputs if inputs is None else inputs
-    source = replace(source, inputs=inputs, inputs2=inputs2)
+    stated = Normalization.of(mean, std)
+    source = replace(
+        source, inputs=inputs, inputs2=inputs2, until=_names(until), normalization=stated
+    )
     subject = subject_for(with_prompt(source) if task else source, shapes, shapes2)
-    return PatchedModel(convert(subject, spec, files, notes))
+    converted = convert(subject, spec, files, notes)
+    if not AS_STOCK.get() or subject.is_foreign or subject.is_exported:
+        return PatchedModel(converted)
+    subject.root.eval()
+    return PatchedModel(converted, at_other_sizes=subject.function)
 
 
 def trace(
@@ -130,14 +155,27 @@ def trace(
     inputs = example_inputs if example_kwarg_inputs is None else example_kwarg_inputs
     subject = subject_for(Source(func, "", None, inputs, inputs2, check_inputs or ()))
     spec = ExportSpec(False, tolerance, timeout, _names(disable))
-    converted, traced = convert_to_trace(subject, spec, in_ncnn=check_trace)
-    ready, report = converted.prepared, converted.report
-    report.findings += _changed_inputs(ready) + _changed_second_shape(ready)
+    options = dict(example_kwarg_inputs=example_kwarg_inputs, check_trace=False, strict=strict)
+    stock = partial(stock_trace, func, example_inputs, **options)
+    may_be_stock = AS_STOCK.get() and check_trace and isinstance(func, torch.nn.Module)
+    found = proved_stock_trace(subject, spec, stock) if may_be_stock else None
+    traced, report = found or _lowered_trace(subject, spec, check_trace, strict)
     for finding in report.findings:
         warnings.warn(str(finding), stacklevel=2)
-    Adapter(ready).attach(traced)
     vars(traced)["report"] = report
     return traced
+
+
+def _lowered_trace(
+    subject: Subject, spec: ExportSpec, in_ncnn: bool, strict: bool
+) -> tuple[Any, Report]:
+    saved = partial(as_saved, may_return_dict=not strict)
+    converted, traced = convert_to_trace(subject, spec, in_ncnn, saved)
+    ready, report = converted.prepared, converted.report
+    report.findings += _changed_inputs(ready) + _changed_second_shape(ready)
+    # The trace itself fails at a size that it would get wrong.
+    Adapter(ready, checks_sizes=not AS_STOCK.get()).attach(traced)
+    return traced, report
 
 
 def patch(
@@ -184,7 +222,7 @@ def _changed_inputs(ready: Prepared) -> list[Finding]:
         "input-changed",
         f"the trace takes {', '.join(changed)} as float32 with at least one axis, as ncnn needs",
         "warning",
-        next=f"give pnnx inputshape={input_shape(blob_inputs(ready.program, example))}, or none",
+        next=f"give pnnx 'inputshape={input_shape(blob_inputs(ready.program, example))}', or none",
     )
     return [finding] if changed else []
 
@@ -198,6 +236,6 @@ def _changed_second_shape(ready: Prepared) -> list[Finding]:
         "input-changed",
         "a size that can vary is equal in both examples, and pnnx would take it for fixed",
         "warning",
-        next=f"give pnnx inputshape2={shown}",
+        next=f"give pnnx 'inputshape2={shown}'",
     )
     return [] if shown == input_shape(blob_inputs(ready.program, given[1])) else [finding]

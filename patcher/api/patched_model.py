@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patcher.api.traces import nested_arguments
 from patcher.errors import UsageError
 from patcher.graph.ir import type_of
 from patcher.graph.sizes import is_fixed
@@ -13,13 +14,15 @@ from patcher.pipeline.blob_roles import initial_states
 from patcher.pipeline.convert import Converted
 from patcher.pipeline.preparing import Prepared
 from patcher.runtime.manifest import COUNT, GUARD, STATE
+from patcher.sources.structure import tensors_in
 from patcher.toolchain.emit import Emitted
 
 
 class Adapter:
     """Holds nothing of the original model but the form of its call."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, checks_sizes: bool = True) -> None:
+        self._checks_sizes = checks_sizes
         self._arguments, self._results = prepared.subject.arguments, prepared.results
         self._inputs = [*map(type_of, prepared.program.inputs[: len(self._arguments.names)])]
         self._outputs = [*map(type_of, prepared.captured.outputs[: len(self._results.names)])]
@@ -27,30 +30,33 @@ class Adapter:
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
         tensors = self._arguments.of_call(args, kwargs)
         rows = list(zip(self._arguments.names, tensors, self._inputs, strict=True))
+        if self._checks_sizes and (misfit := self.misfit(tensors)):
+            raise UsageError(f"{misfit}; a second example in `inputs2` keeps a size dynamic")
+        return tuple(x if x.dtype == wanted.dtype else x.to(wanted.dtype) for _, x, wanted in rows)
+
+    def misfit(self, tensors: Sequence[Tensor]) -> str:
+        rows = zip(self._arguments.names, tensors, self._inputs, strict=True)
         for name, x, wanted in () if torch.jit.is_tracing() else rows:
             if not _fits(x.shape, wanted.shape):
                 shape = [size if is_fixed(size) else "?" for size in wanted.shape]
-                raise UsageError(
-                    f"{name} must have the shape {shape}, not {list(x.shape)}; "
-                    "a second example in `inputs2` keeps a size dynamic"
-                )
-        return tuple(x if x.dtype == wanted.dtype else x.to(wanted.dtype) for _, x, wanted in rows)
+                return f"{name} must have the shape {shape}, not {list(x.shape)}"
+        return ""
 
-    def restore(self, flat: Tensor | tuple[Tensor, ...]) -> Any:
+    def restore(self, flat: Any) -> Any:
         outputs = []
-        for x, wanted in zip(
-            flat if isinstance(flat, tuple) else [flat], self._outputs, strict=False
-        ):
+        for x, wanted in zip(tensors_in(flat), self._outputs, strict=False):
             if x.ndim != len(wanted.shape):
                 x = x.reshape([size if is_fixed(size) else -1 for size in wanted.shape])
             outputs.append(x if x.dtype == wanted.dtype else x.to(wanted.dtype))
         return self._results.fill(outputs)
 
     def attach(self, traced: nn.Module) -> None:
-        """Hooks live in Python only, so the saved file keeps the flat form that pnnx needs."""
-        nn.Module.register_forward_pre_hook(
-            traced, lambda _, args, kwargs: (self.flatten(args, kwargs), {}), with_kwargs=True
-        )
+        """Hooks live in Python only, so the saved file keeps the form that pnnx needs."""
+
+        def before(_: nn.Module, args: Any, kwargs: Any) -> Any:
+            return nested_arguments(self._arguments, self.flatten(args, kwargs)), {}
+
+        nn.Module.register_forward_pre_hook(traced, before, with_kwargs=True)
         nn.Module.register_forward_hook(traced, lambda _, args, flat: self.restore(flat))
 
 
@@ -100,8 +106,10 @@ class Extras:
 class PatchedModel(nn.Module):
     """Called like the original, but made only of operators that export."""
 
-    def __init__(self, converted: Converted) -> None:
+    def __init__(self, converted: Converted, at_other_sizes: Any = None) -> None:
         super().__init__()
+        vars(self)["_at_other_sizes"] = at_other_sizes  # not as a submodule
+        self._arguments = converted.prepared.subject.arguments
         self.report = converted.report
         self.flat = Emitted(converted.prepared.program)
         self._adapter = Adapter(converted.prepared)
@@ -109,6 +117,10 @@ class PatchedModel(nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._at_other_sizes is not None and self._adapter.misfit(
+            self._arguments.of_call(args, kwargs)
+        ):
+            return self._at_other_sizes(*args, **kwargs)
         own = self._adapter.flatten(args, kwargs)
         outputs = self.flat(*own, *self._extras.inputs_beside(own))
         self._extras.take(outputs if isinstance(outputs, tuple) else (outputs,))

@@ -1,15 +1,19 @@
 """Makes an unchanged export script go through this package."""
 
 import functools
-from collections.abc import Callable, Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pnnx
 import torch
 
-from patcher.api.functions import export, trace
+from patcher.api.functions import AS_STOCK, export, trace
+from patcher.api.traces import with_methods
 from patcher.pipeline.loading import load_model_file
 from patcher.report.summary import Report
 
@@ -17,7 +21,7 @@ from patcher.report.summary import Report
 def wrapped() -> AbstractContextManager[None]:
     """Inside the block, `torch.jit.trace` is `trace`, and `pnnx.export` is `export`.
 
-    `pnnx.convert` converts and proves the file in the same way.
+    `torch.jit.trace_module` and `pnnx.convert` go the same way.
     """
     return _replaced(trace, export, _convert)
 
@@ -39,10 +43,43 @@ def wrapped_and_observed(on_report: Callable[[Report], None]) -> AbstractContext
 def _replaced(*functions: Callable[..., Any]) -> Iterator[None]:
     names = (torch.jit, "trace"), (pnnx, "export"), (pnnx, "convert")
     with ExitStack() as undo:
+        undo.callback(AS_STOCK.reset, AS_STOCK.set(True))
+        undo.enter_context(patch.object(torch.jit, "trace_module", _trace_module))
+        # Ultralytics would replace pnnx with the older one that it pins.
+        if "YOLO_AUTOINSTALL" not in os.environ:
+            os.environ["YOLO_AUTOINSTALL"] = "false"
+            undo.callback(os.environ.pop, "YOLO_AUTOINSTALL", None)
+        if checks := sys.modules.get("ultralytics.utils.checks"):
+            undo.enter_context(patch.object(checks, "AUTOINSTALL", False, create=True))
         for (module, name), function in zip(names, functions, strict=True):
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, function)
+            undo.enter_context(patch.object(module, name, function))
         yield
+
+
+def _trace_module(
+    mod: torch.nn.Module,
+    inputs: dict[str, Any],
+    optimize: Any = None,
+    check_trace: bool = True,
+    check_inputs: Sequence[dict[str, Any]] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    *private: Any,
+    example_inputs_is_kwarg: bool = False,
+    **more_private: Any,
+) -> Any:
+    def traced(name: str) -> Any:
+        key = "example_kwarg_inputs" if example_inputs_is_kwarg else "example_inputs"
+        others = [each[name] for each in check_inputs or () if name in each]
+        options = dict(check_trace=check_trace, check_inputs=others, strict=strict)
+        function = mod if name == "forward" else getattr(mod, name)
+        return torch.jit.trace(function, **{key: inputs[name]}, **options)
+
+    traces = {name: traced(name) for name in inputs}
+    if list(traces) == ["forward"]:
+        return traces["forward"]
+    examples = {n: tuple(x.values()) if example_inputs_is_kwarg else x for n, x in inputs.items()}
+    return with_methods(traces, examples)
 
 
 def _convert(ptpath: str, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,8 @@ OPTIONS: dict[str, tuple[type, ...]] = {
     "state": (dict,), "task": _TEXT, "quantize": _TEXT, "calibration": _TEXT, "max-loss": _NUMBER,
     "mean": (list, str, float, int), "std": (list, str, float, int),
     "limit": (dict,), "tolerance": _NUMBER, "timeout": _NUMBER, "repeat": (int,), "onnx": _SWITCH,
-    "max-elements": _NUMBER, "max-rank": (int,), "trust-remote-code": _SWITCH,
+    "max-elements": _NUMBER, "max-rank": (int,), "trust-remote-code": _SWITCH, "cpp": _SWITCH,
+    "max-count": (int,), "until": (str, list), "profile": _SWITCH,
 }  # fmt: skip
 
 

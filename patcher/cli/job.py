@@ -9,7 +9,7 @@ from patcher.cli.configuration import find_models, split_table
 from patcher.cli.settings import KEYS, Settings, parse_settings
 from patcher.errors import UsageError
 from patcher.sources.inputshape import SizeLimits
-from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Quantization
+from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Normalization, Quantization
 from patcher.targets.profiles import find_targets
 
 
@@ -22,6 +22,9 @@ class Job:
     html: Path | None
     onnx: bool
     trust_remote_code: bool
+    cpp: bool
+    until: tuple[str, ...]
+    normalization: Normalization
     name: str = ""  # of its table in pyproject.toml
     root: Path | None = None  # where its relative paths start, if not here
 
@@ -48,12 +51,18 @@ def make_job(
         html is not None,
         _state(given.get("state", {})),
         given.get("task"),
-        Quantization.of(
-            *map(given.get, ("quantize", "calibration", "max_loss", "mean", "std", "task"))
-        ),
+        Quantization.of(*map(given.get, ("quantize", "calibration", "max_loss", "task"))),
+        given.get("max_count"),
+        given.get("profile", False),
     )
-    switches = given.get("onnx", False), given.get("trust_remote_code", False)
-    return Job(given["model"], settings, spec, output, html, *switches, name, root)
+    onnx, trust, cpp = (given.get(key, False) for key in ("onnx", "trust_remote_code", "cpp"))
+    until, stated = (
+        _names(given.get("until", ())),
+        Normalization.of(given.get("mean"), given.get("std")),
+    )
+    return Job(
+        given["model"], settings, spec, output, html, onnx, trust, cpp, until, stated, name, root
+    )
 
 
 def configured_jobs(given: Mapping[str, Any]) -> dict[str, Callable[[], Job]]:

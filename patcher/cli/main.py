@@ -39,8 +39,12 @@ def convert(
     settings: p.Settings = None,
     output: p.Folder = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the patched model as ONNX.")] = False,
+    cpp: Annotated[bool, Option("--cpp", help="Also write a C++ header and a program.")] = False,
     task: p.Task = None,
     state: p.State = None,
+    until: p.Until = None,
+    max_count: p.MaxCount = None,
+    profile: p.Profile = False,
     quantize: Annotated[
         str | None, Option(metavar="int8|int4", help="Store the weights so.")
     ] = None,
@@ -51,9 +55,9 @@ def convert(
         float | None, Option(metavar="X", help="Allow X times the usual loss from quantising.")
     ] = None,
     mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="Of calibration images, from 0 to 1.")
+        str | None, Option(metavar="R,G,B", help="Of the model's pictures, from 0 to 1.")
     ] = None,
-    std: Annotated[str | None, Option(metavar="R,G,B", help="Of calibration images.")] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Of the model's pictures.")] = None,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,
@@ -78,6 +82,8 @@ def check(
     model: p.ModelOrProject = None,
     settings: p.Settings = None,
     task: p.Task = None,
+    until: p.Until = None,
+    max_count: p.MaxCount = None,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,
@@ -119,6 +125,7 @@ def verify(
     model: p.Model,
     ncnn: Annotated[Path, Option(metavar="FILE.param", help="With its .bin beside it.")],
     settings: p.Settings = None,
+    profile: p.Profile = False,
     target: p.Targets = None,
     limit: p.Limits = None,
     report: p.Html = None,

@@ -11,9 +11,9 @@ from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
-from rich.status import Status
 from rich.text import Text
 
+from patcher.cli.progress import Progress
 from patcher.errors import ExportError, PatcherError
 from patcher.report.github import annotation
 from patcher.report.summary import Report
@@ -23,7 +23,7 @@ _STYLES = {
     r"\berror(\[[\w-]+\]|:)|(?m:^Failed with.*)": "bold red",
     r"\bwarning\[[\w-]+\]": "bold yellow",
     r"(?m)^(Verified|No errors).*": "bold green",
-    r"(?m)^((Patched|On a phone|Quantised|Targets|Wrote):|== .*)": "bold",
+    r"(?m)^((Patched|Inputs|Time|On a phone|Quantised|Targets|Wrote):|== .*)": "bold",
 }
 
 
@@ -38,7 +38,7 @@ class Output:
         for stream in (x for x in (sys.stdout, sys.stderr) if isinstance(x, io.TextIOWrapper)):
             stream.reconfigure(errors="backslashreplace")  # a console may lack a name's letters
         self._stdout, self._stderr = Console(file=sys.stdout), Console(file=sys.stderr)
-        self._progress: Status | None = None
+        self._progress = Progress(self._stderr)
         self._redirection = ExitStack()
 
     def __enter__(self) -> "Output":
@@ -49,7 +49,7 @@ class Output:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._stop_progress()
+        self._progress.stop()
         self._redirection.close()
         if isinstance(error, PatcherError | KeyboardInterrupt):
             self._add_error(error)
@@ -76,13 +76,7 @@ class Output:
             self._section = self._result
 
     def step(self, name: str) -> None:
-        if not self._stderr.is_terminal:
-            self._stderr.print(f"{name}...", highlight=False, markup=False)
-        elif self._progress:
-            self._progress.update(Text(name))
-        else:
-            self._progress = self._stderr.status(Text(name))
-            self._progress.start()
+        self._progress.step(name)
 
     def stream(self, piece: str) -> None:
         if not self._as_json:
@@ -109,19 +103,14 @@ class Output:
             return
         self._status = max(self._status, BAD_CALL if isinstance(error, Exception) else INTERRUPTED)
         self._section |= {"ok": False, "error": str(error) or "interrupted"}
-        self._stop_progress()
+        self._progress.stop()
         if not self._as_json:
             self._stderr.print(_styled(f"error: {prefix}{self._section['error']}"), soft_wrap=True)
 
     def _show(self, content: RenderableType) -> None:
-        self._stop_progress()
+        self._progress.stop()
         if not self._as_json:
             self._stdout.print(content, soft_wrap=isinstance(content, Text))
-
-    def _stop_progress(self) -> None:
-        if self._progress:
-            self._progress.stop()
-            self._progress = None
 
 
 def _styled(content: object) -> Text:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from patcher.targets.profiles import target_names
 
-_KINDS = "model.pt, model.pt2, model.onnx, file.py:name, package.module:name, hf:NAME or timm:NAME"
+_KINDS = "A .pt, .pt2 or .onnx file, file.py:name, package.module:name, hf:NAME[@REV] or timm:NAME"
 
 Model = Annotated[str, Argument(metavar="MODEL", help=f"{_KINDS}.")]
 ModelOrProject = Annotated[
@@ -17,7 +17,7 @@ Settings = Annotated[
     list[str] | None,
     Argument(
         metavar="[KEY=VALUE]...",
-        help="pnnx's own arguments, such as inputshape=[1,3,224,224] and fp16=0.",
+        help="pnnx's own arguments, such as 'inputshape=[1,3,224,224]' and fp16=0.",
     ),
 ]
 Folder = Annotated[
@@ -35,6 +35,13 @@ Task = Annotated[
 State = Annotated[
     list[str] | None, Option(metavar="IN=OUT", help="That output is the next call's input.")
 ]
+Until = Annotated[
+    list[str] | None, Option(metavar="MODULE", help="End the model at these submodules' outputs.")
+]
+MaxCount = Annotated[
+    int | None, Option(metavar="N", help="The most that a size which follows values can be.")
+]
+Profile = Annotated[bool, Option("--profile", help="Show where the time goes in ncnn.")]
 Tolerance = Annotated[
     float | None, Option(help="The error allowed, as a share of each output's scale.")
 ]

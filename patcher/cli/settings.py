@@ -6,6 +6,7 @@ from pathlib import Path
 
 from patcher.errors import UsageError, nearest_hint
 from patcher.sources.inputshape import InputShape, parse_shapes
+from patcher.sources.spec import MEDIA
 
 _PATHS = ("pnnxparam", "pnnxbin", "pnnxpy", "pnnxonnx", "ncnnparam", "ncnnbin", "ncnnpy")
 _SHAPES = ("inputshape", "inputshape2")
@@ -29,10 +30,15 @@ class Settings:
     moduleop: list[str]
 
 
+def are_media(paths: Sequence[str]) -> bool:
+    """Pictures and sounds give values, and leave the sizes to the model or to `inputshape`."""
+    return bool(paths) and all(Path(path.strip()).suffix.lower() in MEDIA for path in paths)
+
+
 def parse_settings(words: Sequence[str]) -> Settings:
     given = _by_key(words)
     for shapes, arrays in (("inputshape", "input"), ("inputshape2", "input2")):
-        if shapes in given and arrays in given:
+        if shapes in given and arrays in given and not are_media(given[arrays].split(",")):
             raise UsageError(f"give {shapes} or {arrays}, not both")
     if given.get("fp16", "1").lower() not in _SWITCH:
         raise UsageError(f"fp16 must be 0 or 1, not {given['fp16']!r}")
@@ -66,7 +72,9 @@ def _by_key(words: Sequence[str]) -> dict[str, str]:
         word = word.replace("\uff1d", "=")  # as a Chinese keyboard types it
         if "=" not in word:
             if key not in _SHAPES:
-                raise UsageError(f"expected key=value, such as inputshape=[1,3,224,224]: {word!r}")
+                raise UsageError(
+                    f"expected key=value, such as 'inputshape=[1,3,224,224]': {word!r}"
+                )
             given[key] += f" {word}"  # the shell has split `[1, 3, 8, 8]`
             continue
         key, _, value = word.partition("=")

@@ -6,7 +6,8 @@ from typing import Any
 
 from patcher.capture.state import borrowed
 from patcher.cli.job import Job
-from patcher.errors import ExportError
+from patcher.cli.settings import are_media
+from patcher.errors import ExportError, UsageError
 from patcher.pipeline.check import check_model
 from patcher.pipeline.convert import convert
 from patcher.pipeline.loading import load_source
@@ -28,12 +29,18 @@ from patcher.sources.subject import Subject
 def _load(job: Job) -> tuple[Source, list[Finding]]:
     given = job.settings
     notes = apply_pnnx_settings(given.device, given.customop, given.moduleop, given.optlevel)
-    return _with_arrays(load_source(job.model, job.trust_remote_code), job), notes
+    source = load_source(job.model, job.trust_remote_code)
+    source = replace(source, until=job.until, normalization=job.normalization)
+    return _with_arrays(source, job), notes
 
 
 def _with_arrays(source: Source, job: Job) -> Source:
-    if job.settings.input:
+    if are_media(job.settings.input):
+        source = replace(source, media_files=[*map(Path, job.settings.input)])
+    elif job.settings.input:
         source = replace(source, inputs=read_arrays(job.settings.input), inputs2=None)
+    if are_media(job.settings.input2):
+        raise UsageError("input2 takes arrays; for another size of a picture, give inputshape2")
     if job.settings.input2:
         source = replace(source, inputs2=read_arrays(job.settings.input2))
     return source
@@ -48,7 +55,9 @@ def convert_job(job: Job) -> Report:
     source, notes = _load(job)
     folder = job.output or (source.file.parent if source.file else Path())
     stem = job.name.replace("/", "_") or source.stem
-    files = plan_files(folder, stem, job.settings.paths, source.file, job.onnx, job.spec.task)
+    files = plan_files(
+        folder, stem, job.settings.paths, source.file, job.onnx, job.spec.task, job.cpp
+    )
     return convert(_subject(source, job), job.spec, files, notes).report
 
 
@@ -82,7 +91,7 @@ def shapes_job(job: Job) -> tuple[dict[str, Any], str]:
         if failure := probe.failure(types):
             raise ExportError([diagnose(subject, subject.examples[0]) or failure.finding])
         rules = axis_rules(probe, types)
-    inputs, lines = [], [f"inputshape={written_all(types)}"]
+    inputs, lines = [], [f"'inputshape={written_all(types)}'"]
     for index, (name, each) in enumerate(zip(subject.names, types, strict=True)):
         axes = [{"size": n, **asdict(rules[index, d])} for d, n in enumerate(each.shape)]
         dtype = str(each.dtype).removeprefix("torch.")

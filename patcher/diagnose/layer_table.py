@@ -12,6 +12,7 @@ from patcher.diagnose.matching import Matches, match, node_values
 from patcher.graph.ir import Program, origin_of
 from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
+from patcher.net.precision import may_use_fp16
 from patcher.net.survey import Survey
 from patcher.report.findings import Origin
 from patcher.report.summary import LayerRecord
@@ -31,6 +32,7 @@ def layer_records(runner: NcnnRunner, program: Program, inputs: Inputs) -> list[
     run = ncnn_run(runner, inputs)
     matches = match(run.values, node_values(program, inputs))
     origins = _origins(run.steps, matches)
+    in_fp16 = {layer.name for layer in runner.files.layers if may_use_fp16(layer)}
 
     def record(step: Step) -> LayerRecord:
         error = max(matches.by_value[key][0] for key in step.outputs)
@@ -40,6 +42,7 @@ def layer_records(runner: NcnnRunner, program: Program, inputs: Inputs) -> list[
             origins[step.name].place,
             error if np.isfinite(error) else None,
             max(scale_of(run.values[key]) for key in step.outputs),
+            "fp16" if step.name in in_fp16 else "fp32",
         )
 
     return [record(step) for step in run.steps if step.kind not in ("Split", "MemoryData")]

@@ -1,6 +1,6 @@
 """The way through: task -> capture -> lower -> pnnx -> net passes -> verify -> write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def convert(
                 quantized_alone(first, wanted, spec, report) if wanted else first, destinations
             )
         if destinations:
-            write(bundle, destinations, spec, report)
+            write(bundle, subject, destinations, spec, report)
     return Converted(first.built.prepared, report)
 
 
@@ -100,20 +100,23 @@ def _prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Repor
     report.calls = len(calls.trials)
 
 
-def convert_to_trace(subject: Subject, spec: ExportSpec, in_ncnn: bool) -> tuple[Converted, Any]:
+def convert_to_trace(
+    subject: Subject, spec: ExportSpec, in_ncnn: bool, as_saved: Callable[[Any, Any], Any]
+) -> tuple[Converted, Any]:
     """The user takes the trace to stock pnnx, so what is proved is pnnx's net, with no pass."""
     with reporting(subject, spec) as report, scratch_folder(0) as scratch:
         if not in_ncnn:
             prepared = prove_in_torch(subject, spec, report, has_loader=False)
             pin_misleading_axes(subject, prepared.program)
-            return Converted(prepared, report), trace_program(prepared.program, subject.examples[0])
+            traced = trace_program(prepared.program, subject.examples[0])
+            return Converted(prepared, report), as_saved(prepared, traced)
         lowered = capture_and_lower(subject, spec, report, has_loader=False)
         if report.ok:
             pin_misleading_axes(subject, lowered.program)
-        built = through_pnnx(lowered, spec, {}, scratch / "trace", report)
+        built = through_pnnx(lowered, spec, {}, scratch / "trace", report, as_saved)
         prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
         report.findings += stock_fp16_findings(built, spec)
-    return Converted(built.prepared, report), built.traced
+    return Converted(built.prepared, report), built.saved
 
 
 def patch_model(subject: Subject, spec: ExportSpec) -> Converted:

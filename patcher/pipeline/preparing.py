@@ -41,6 +41,10 @@ class Lowered:
     others: list[Trial] | None  # None until the model has met fresh inputs
     fed_back: dict[int, int]
 
+    @property
+    def results(self) -> Structure:
+        return self.captured.results
+
 
 @dataclass(frozen=True)
 class Prepared:

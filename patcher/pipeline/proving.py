@@ -1,6 +1,6 @@
 """The stage that proves ncnn files, whoever made them. It changes no file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -12,11 +12,13 @@ from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, Origin
+from patcher.report.profile import LayerTime
 from patcher.report.summary import Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import shapes_of
 from patcher.targets.target import Target
-from patcher.toolchain.ncnn_runner import Backend
+from patcher.toolchain.ncnn_files import NcnnFiles
+from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
 from patcher.verify.repeats import repeat_findings, thread_counts
 from patcher.verify.runs import Requirement, Runs
 from patcher.verify.size_conditions import ValidSizes
@@ -75,6 +77,20 @@ def prove(
             runner = runs.runner(backend)
             report.findings += repeat_findings(runner, tests, spec.repeat, tolerance, origin_of)
         raise_errors(report)
+    if spec.profile:
+        report.profile += layer_times(runs.files, example, origins(), spec)
+
+
+def layer_times(
+    files: NcnnFiles, example: Trial, origins: Mapping[str, Origin], spec: ExportSpec
+) -> list[LayerTime]:
+    spec.on_step("Timing each layer")
+    times = NcnnRunner(files, spec.timeout, Backend(threads=1)).times(example.arrays)
+    return [
+        LayerTime(x.name, x.kind, origins.get(x.name, Origin()).module, times[x.name])
+        for x in files.layers
+        if x.name in times
+    ]
 
 
 def proved_sizes(built: Built, runs: Runs, spec: ExportSpec) -> ValidSizes:

@@ -14,6 +14,7 @@ from patcher.net.quantizing.preparing import with_attention_apart, with_gemms
 from patcher.net.survey import shapes_in
 from patcher.pipeline.calibrating import Bench, fitted, split
 from patcher.pipeline.judging import judge
+from patcher.pipeline.proving import layer_times
 from patcher.pipeline.quantizing import FloatGraph, quantize
 from patcher.pipeline.through_pnnx import Built
 from patcher.pipeline.writing import Proved
@@ -58,6 +59,14 @@ def quantized_alone(
     )
     quality = partial(floats.quality, held_out, slack=wanted.slack)
     judge(graph.files, files, held_out, quality, summary, bench, wanted, spec, report)
+    forms = result.precision.quantized
+    report.layers = [
+        replace(x, precision=forms[x.name].name) if x.name in forms else x for x in report.layers
+    ]
+    if spec.profile:
+        origins = {x.name: x.origin for x in floats.net}
+        origins |= {x.name: origins[name] for name, form in forms.items() for x in form.layers}
+        report.profile = layer_times(files, graph.built.prepared.tests.trials[0], origins, spec)
     return replace(result, files=files)
 
 

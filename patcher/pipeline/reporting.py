@@ -15,11 +15,13 @@ from patcher.report.summary import Report
 from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import ForeignModel, Subject
+from patcher.toolchain.versions import require_recent_tools
 
 
 @contextmanager
 def reporting(subject: Subject, spec: ExportSpec) -> Iterator[Report]:
     """The model stays borrowed during the block, and an error there gains the report so far."""
+    require_recent_tools()
     report = Report(findings=list(load_plugins()))
     _check_patch_names(spec.disable)
     with borrowed(subject.root) as findings, without_patches(spec.disable):

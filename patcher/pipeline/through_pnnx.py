@@ -1,6 +1,6 @@
 """The stage from a lowered graph to a `Net`: the trace, and one run of pnnx."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ class Built:
 
     prepared: Prepared
     traced: Any
+    saved: Any  # the same trace as pnnx read it, in which inputs and results may be nested
     net: Net
     valid: ValidSizes
     folder: Path
@@ -55,7 +56,12 @@ class Built:
 
 
 def through_pnnx(
-    lowered: Lowered, spec: ExportSpec, side_files: Collection[str], folder: Path, report: Report
+    lowered: Lowered,
+    spec: ExportSpec,
+    side_files: Collection[str],
+    folder: Path,
+    report: Report,
+    as_saved: Callable[[Lowered, Any], Any] = lambda lowered, traced: traced,
 ) -> Built:
     """The model meets its fresh inputs while pnnx runs."""
     if not report.ok:
@@ -67,12 +73,12 @@ def through_pnnx(
     hold_unvaried(program, shown, subject.examples)
     folder.mkdir()
     require_space(folder, _COPIES_OF_WEIGHTS * (size := _bytes_of_constants(program)))
-    save_trace(traced, folder / pnnx_runner.TRACE, size)
+    save_trace(saved := as_saved(lowered, traced), folder / pnnx_runner.TRACE, size)
     with pnnx_runner.running_pnnx(folder, shown, side_files, spec.timeout) as wait:
         prepared = with_test_set(lowered, spec, report)
         valid = valid_sizes(prepared.captured, program, prepared.tests.inputs)
         spec.on_step("Running pnnx")
-        return Built(prepared, traced, wait(), valid, folder, spec.timeout)
+        return Built(prepared, traced, saved, wait(), valid, folder, spec.timeout)
 
 
 def _bytes_of_constants(program: Program) -> int:

@@ -31,9 +31,10 @@ from patcher.targets.registry import chosen_targets
 from patcher.toolchain.emit import stock_trace
 from patcher.toolchain.files import scratch_folder
 from patcher.toolchain.ncnn_files import MANIFEST_NAME, NcnnFiles
+from patcher.toolchain.ncnn_runner import Backend
 from patcher.toolchain.pnnx_runner import batch_axes_in, foreign_layers
 from patcher.verify.describe import describe
-from patcher.verify.runs import Runs
+from patcher.verify.runs import Requirement, Runs
 from patcher.verify.size_conditions import valid_sizes
 from patcher.verify.test_set import TestSet
 from patcher.verify.ties import with_stable_ties
@@ -42,7 +43,7 @@ from patcher.verify.trials import FreshTrials, example_trials
 _PASS_IDS_ON = ("Split", "Reshape", "Crop", "Permute", "Squeeze", "ExpandDims")
 
 
-def verify_files(subject: Subject, param: Path, spec: ExportSpec) -> Report:
+def verify_files(subject: Subject, param: Path, spec: ExportSpec, explains: bool = True) -> Report:
     """Only the .param is parsed, so a layer whose weights `Net` cannot read does no harm."""
     layers, weights = read_layers(param), param.with_suffix(".bin")
     if not weights.is_file():
@@ -69,7 +70,11 @@ def verify_files(subject: Subject, param: Path, spec: ExportSpec) -> Report:
             risks = half_risks(program, subject.examples[0])
             report.findings += risk_findings(risks, "`convert` keeps its layer in fp32")
         route = Route(subject, program, trace=lambda: (_trace(subject), tuple))
-        prove(Runs(files, spec.timeout), route, tests, devices, spec, report)
+        runs = Runs(files, spec.timeout)
+        wanted = Requirement(Backend(), tests, spec.tolerance_for(spec.fp16))
+        for _, how in () if explains else runs.verdict(wanted).failures:
+            raise ExportError([Finding("mismatch", f"in ncnn, {how}")])
+        prove(runs, route, tests, devices, spec, report)
     if others := [p for p in spec.targets if p.name not in {target.name for target in devices}]:
         checked = check_model(subject, replace(spec, targets=tuple(others)))
         report.findings += checked.findings

@@ -12,10 +12,14 @@ import torch
 from patcher.errors import UsageError
 from patcher.net.precision import Precision
 from patcher.pipeline.through_pnnx import Built
-from patcher.report.summary import Report
-from patcher.runtime.manifest import SUFFIX, Manifest
+from patcher.report.summary import BlobLine, Report
+from patcher.runtime.cpp.header import header
+from patcher.runtime.cpp.program import CMAKE, program
+from patcher.runtime.manifest import SUFFIX, Blob, Manifest, names_in
+from patcher.runtime.wording import in_words, written_shape
+from patcher.sources.media import labels_of
 from patcher.sources.spec import GENERATE, ExportSpec
-from patcher.sources.subject import shapes_of
+from patcher.sources.subject import Subject, shapes_of
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.files import publish, require_writable
 from patcher.toolchain.ncnn_files import MANIFEST_NAME, NcnnFiles
@@ -29,6 +33,7 @@ GENERATOR_FILES = {
     "tokenizer": ".tokenizer.json",
     "features": ".features.json",
 }
+_CPP_FILES = {"header": "_ncnn.h", "program": "_cpp/main.cpp", "cmake": "_cpp/CMakeLists.txt"}
 _SCRIPTS = NCNN_FILES["ncnnpy"], SIDE_FILES["pnnxpy"]
 _SCRATCH_NAMES = {**pnnx_runner.SCRATCH_NAMES, "ptpath": TRACE}
 
@@ -61,6 +66,7 @@ def plan_files(
     keep: Path | None,
     onnx: bool = False,
     task: str | None = None,
+    cpp: bool = False,
 ) -> dict[str, Path]:
     """Where each file will go, under pnnx's names. `keep` is a file that must not be among them."""
     stem = stem.replace("-", "_")
@@ -69,6 +75,7 @@ def plan_files(
         suffixes |= GENERATOR_FILES
         for key in (given.keys() | {ONNX} & suffixes.keys()) - {"ncnnparam", "ncnnbin", "ptpath"}:
             raise UsageError(f"task=generate writes only ncnn's files, and no {key}")
+    suffixes |= _CPP_FILES if cpp else {}
     if "pnnxpy" in given:  # the script reads the weights
         suffixes["pnnxbin"] = SIDE_FILES["pnnxbin"]
     files = {key: folder / f"{stem}{suffix}" for key, suffix in suffixes.items()}
@@ -101,15 +108,47 @@ def bundle_of(graph: Proved, destinations: Mapping[str, Path]) -> Bundle:
 
 
 def write(
-    bundle: Bundle, destinations: Mapping[str, Path], spec: ExportSpec, report: Report
+    bundle: Bundle,
+    subject: Subject,
+    destinations: Mapping[str, Path],
+    spec: ExportSpec,
+    report: Report,
 ) -> None:
     spec.on_step("Writing the files")
     files = {**bundle.files, MANIFEST: bundle.files["ncnnparam"].with_name(MANIFEST_NAME)}
     moves = {path: files[key] for key, path in destinations.items() if key in files}
     places = {old.name: relative(new, destinations[MANIFEST]) for new, old in moves.items()}
-    replace(_relocated(bundle.manifest, places), **_record(bundle, report)).write(files[MANIFEST])
+    manifest = replace(_relocated(bundle.manifest, places), **_record(bundle, report))
+    if not manifest.generation:
+        picture, labels = subject.media.described_picture(), labels_of(subject.root)
+        manifest = replace(manifest, picture=picture, labels=labels)
+    manifest.write(files[MANIFEST])
+    report.inputs, report.outputs, report.valid_sizes = _interface(manifest)
+    if "header" in destinations:
+        sizes = {places[path.name]: path.stat().st_size for path in moves.values()}
+        for key, text in _cpp_texts(destinations["header"], manifest, sizes, bundle).items():
+            moves[destinations[key]] = path = files[MANIFEST].with_name(key)
+            path.write_text(text, encoding="utf-8")
     publish({**moves, **bundle.onnx_files})
     report.files = [*moves, *bundle.onnx_files]
+
+
+def _interface(manifest: Manifest) -> tuple[list[BlobLine], list[BlobLine], list[str]]:
+    def lines(blobs: list[Blob]) -> list[BlobLine]:
+        return [BlobLine(x.name, written_shape(x), x.model_dtype) for x in blobs if not x.role]
+
+    first = manifest.encoder or manifest
+    own = {size for blob in first.inputs if not blob.role for size in blob.shape}
+    limits = [in_words(each, first) for each in first.limits if names_in(each) <= own]
+    return lines(first.inputs), lines(manifest.outputs), limits
+
+
+def _cpp_texts(
+    path: Path, manifest: Manifest, sizes: Mapping[str, int], bundle: Bundle
+) -> dict[str, str]:
+    stem, shapes = path.name.removesuffix(_CPP_FILES["header"]), shapes_of(bundle.trials[0])
+    example = program(stem, path.name, manifest, shapes)
+    return {"header": header(stem, manifest, sizes), "program": example, "cmake": CMAKE}
 
 
 def _relocated(manifest: Manifest, places: Mapping[str, str]) -> Manifest:

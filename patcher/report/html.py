@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from html import escape
 
 from patcher.report.findings import Finding
+from patcher.report.profile import LayerTime, headline, rankings
 from patcher.report.summary import LayerRecord, PrecisionSummary, QuantizationSummary, Report
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _TOP = 880, 240, 56, 28, 14
@@ -37,7 +39,9 @@ def page(title: str, report: Report) -> str:
     """Every name from the model passes through `escape`, and the page may run no script."""
     sections = [
         ("Findings", "".join(map(_finding, sorted(report.findings, key=lambda f: not f.is_error)))),
-        ("Outputs", _table(("Output", "Error", "Tolerance"), _output_rows(report))),
+        ("Inputs", _inputs(report)),
+        ("Outputs", _table(("Output", "Shape", "Error", "Tolerance"), _output_rows(report))),
+        ("Time", _profile(report.profile) if report.profile else ""),
         (
             "Targets",
             _table(
@@ -81,11 +85,31 @@ def _quantization(summary: QuantizationSummary) -> str:
     return lines + _table(("Layer", "Module", "Form", "Share of the noise"), rows)
 
 
+def _inputs(report: Report) -> str:
+    table = _table(("Input", "Shape", "Type"), [astuple(blob) for blob in report.inputs])
+    return table + "".join(f"<div>{escape(limit)}</div>" for limit in report.valid_sizes)
+
+
 def _output_rows(report: Report) -> list[tuple[str, ...]]:
+    shapes = {blob.name: f"{blob.shape} {blob.dtype}" for blob in report.outputs}
     return [
-        (e.name, f"{e.error:.2g}", f"{e.tolerance:g}" if e.tolerance else "exact")
+        (
+            e.name,
+            shapes.get(e.name, ""),
+            f"{e.error:.2g}",
+            f"{e.tolerance:g}" if e.tolerance else "exact",
+        )
         for e in report.errors
     ]
+
+
+def _profile(times: Sequence[LayerTime]) -> str:
+    tables = (
+        f"<details{' open' * (by != 'layer')}><summary>By {by}</summary>"
+        f"{_table((by.capitalize(), 'Time', 'Share'), rows)}</details>"
+        for by, rows in rankings(times).items()
+    )
+    return f"<p>{escape(headline(times))}.</p>{''.join(tables)}"
 
 
 def _table(headings: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
@@ -103,10 +127,18 @@ def _layer_sections(report: Report) -> list[tuple[str, str]]:
     errors = _plot(layers, [layer.error for layer in layers], 1e-8, report.tolerance, "tolerance")
     ranges = _plot(layers, [layer.scale for layer in layers], 1e-6, _FP16_LARGEST, "fp16's largest")
     rows = [
-        (n, r.name, r.kind, r.module, "" if r.error is None else f"{r.error:.2g}", f"{r.scale:.3g}")
+        (
+            n,
+            r.name,
+            r.kind,
+            r.module,
+            r.precision,
+            "" if r.error is None else f"{r.error:.2g}",
+            f"{r.scale:.3g}",
+        )
         for n, r in enumerate(layers, 1)
     ]
-    table = _table(("", "Layer", "Type", "Module", "Error", "Largest value"), rows)
+    table = _table(("", "Layer", "Type", "Module", "Precision", "Error", "Largest value"), rows)
     return [
         (
             "Error by layer",

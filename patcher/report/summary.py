@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patcher.report.findings import Finding, Origin, has_errors
+from patcher.report.profile import LayerTime, profile_lines
 
 _COSTLY_SHOWN = 3
 _REASONS_SHOWN = 6  # in the terminal; the page, the manifest and the JSON have every layer
@@ -29,6 +30,13 @@ class OutputError:
 
 
 @dataclass(frozen=True)
+class BlobLine:
+    name: str
+    shape: str
+    dtype: str
+
+
+@dataclass(frozen=True)
 class TargetResult:
     name: str
     method: str  # which says whether anything ran, and where
@@ -42,6 +50,7 @@ class LayerRecord:
     module: str
     error: float | None  # None where PyTorch has nothing to compare it with
     scale: float
+    precision: str = ""
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,10 @@ class Report:
     precision: PrecisionSummary | None = None
     calls: int = 0  # in the run that proved the state
     quantization: QuantizationSummary | None = None
+    inputs: list[BlobLine] = field(default_factory=list)  # of the files that were written
+    outputs: list[BlobLine] = field(default_factory=list)
+    valid_sizes: list[str] = field(default_factory=list)
+    profile: list[LayerTime] = field(default_factory=list)
 
     @staticmethod
     def of_check(stored: dict[str, Any]) -> "Report":
@@ -186,6 +199,10 @@ class Report:
                 "Patched:",
                 *(f"  {p.name:<{width}}  x{p.count:<4} {p.why}" for p in self.patches),
             ]
+        if self.inputs:
+            taken = (f"{blob.name} {blob.shape} {blob.dtype}" for blob in self.inputs)
+            lines += ["Inputs:", *(f"  {line}" for line in (*taken, *self.valid_sizes))]
+        lines += profile_lines(self.profile)
         if self.precision and self.ok:
             lines += ["On a phone:", *(f"  {line}" for line in self.precision.lines())]
         if self.quantization:

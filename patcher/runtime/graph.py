@@ -12,7 +12,7 @@ import numpy as np
 
 from patcher.errors import PatcherError, UsageError
 from patcher.runtime.manifest import GUARD, NOISE, Blob, Manifest, evaluate_formula
-from patcher.runtime.wording import in_words
+from patcher.runtime.wording import in_words, written_shape
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
@@ -100,8 +100,7 @@ def checked_sizes(
     for blob, given in fed:
         if len(given) != len(blob.shape) or list(given) != blob.shape_at(sizes):
             where = "".join(f", with {name} = {size}" for name, size in sizes.items())
-            shape = ", ".join(map(str, blob.shape))
-            raise UsageError(f"{blob.name} must be [{shape}]{where}; got {list(given)}")
+            raise UsageError(f"{blob.name} must be {written_shape(blob)}{where}; got {list(given)}")
     for name, size in sizes.items():
         least, most = manifest.sizes[name]["min"], manifest.sizes[name]["max"]
         if size < (least or 1) or size > (most or size):

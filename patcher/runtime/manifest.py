@@ -48,6 +48,21 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """How a picture becomes an input: `(pixel / 255 - mean) / std`, with the channels first."""
+
+    input: str
+    size: list[int]  # height and width
+    colors: str  # RGB, BGR or gray
+    mean: list[float]
+    std: list[float]
+    resize: int | None = (
+        None  # the shorter side, before the centre is cut out; else it is stretched
+    )
+    interpolation: str = "bilinear"
+
+
+@dataclass(frozen=True)
 class Manifest:
     param: str  # relative to the manifest
     bin: str
@@ -63,6 +78,15 @@ class Manifest:
     oldest_ncnn: str | None = None  # if an older one would load the files and be wrong
     generation: dict[str, Any] | None = None  # if this graph is a decoder that generates
     encoder: "Manifest | None" = None
+    picture: Picture | None = None
+    labels: list[str] | None = None  # of the classes, by number
+
+    @property
+    def limits(self) -> list[str]:
+        """All that the dynamic sizes must meet."""
+        least = [f"{name} >= {ends['min'] or 1}" for name, ends in self.sizes.items()]
+        most = [f"{name} <= {ends['max']}" for name, ends in self.sizes.items() if ends["max"]]
+        return [*least, *most, *self.conditions]
 
     def write(self, path: Path) -> None:
         is_plain = not (self.generation or any(blob.role for blob in self.inputs + self.outputs))
@@ -100,6 +124,9 @@ def _manifest(content: dict[str, Any]) -> Manifest:
 
     read: dict[str, Any] = {key: [*map(blob, content[key])] for key in ("inputs", "outputs")}
     read["encoder"] = _manifest(content["encoder"]) if "encoder" in content else None
+    read["picture"] = (
+        Picture(**_known(Picture, content["picture"])) if "picture" in content else None
+    )
     return Manifest(**_known(Manifest, content | read))
 
 

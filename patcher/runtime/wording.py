@@ -2,7 +2,7 @@
 
 import re
 
-from patcher.runtime.manifest import Manifest
+from patcher.runtime.manifest import Blob, Manifest
 
 _IMAGE_AXES = {2: "height", 3: "width"}
 _IMAGE_CHANNELS = (1, 3, 4)
@@ -23,6 +23,10 @@ def in_words(formula: str, manifest: Manifest) -> str:
             text = match.expand(phrase)
             break
     return re.sub(r"\bsize\d+\b", lambda size: _name_of(size[0], manifest), text)
+
+
+def written_shape(blob: Blob) -> str:
+    return f"[{', '.join(map(str, blob.shape))}]"
 
 
 def _name_of(size: str, manifest: Manifest) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from patcher.sources.arguments import Call
 from patcher.sources.cutting import cut_short
 from patcher.sources.example_values import WIDEST_BOUND, example_values, resized
 from patcher.sources.inputshape import DYNAMIC_ADVICE, InputShape
+from patcher.sources.media import Media, own_shape
 from patcher.sources.source import Source
 from patcher.sources.structure import tensors_in
 from patcher.sources.subject import Subject
@@ -43,20 +45,37 @@ def subject_for(
     load_plugins()
     if source.inputs is None and isinstance(program := source.model, torch.export.ExportedProgram):
         source = replace(source, inputs=program.example_inputs and Call(*program.example_inputs))
-    if source.inputs is None and not (shapes := shapes or source.traced_shapes):
+    if source.inputs is None and not (
+        shapes := shapes or source.traced_shapes or [*map(own_shape, source.media_files)]
+    ):
         raise UsageError(
-            "the inputs are unknown: give an example, or shapes like inputshape=[1,3,224,224]"
+            "the inputs are unknown: give an example, or shapes like 'inputshape=[1,3,224,224]'"
         )
     inputs, inputs2 = source.inputs, source.inputs2
     if shapes:
         inputs, inputs2 = _call_for(source, shapes, "inputshape", shapes_only), None
     if shapes2:
         inputs2 = _call_for(replace(source, inputs=inputs), shapes2, "inputshape2", shapes_only)
+    if source.media_files:
+        inputs = _with_media(source, inputs)
     subject = cut_short(Subject(source.model, inputs, inputs2, source.more_inputs), source.until)
+    subject.normalization = source.normalization
     subject.traced = _traced_types(source, len(subject.names))
     for number, example in enumerate(subject.examples if not (shapes or shapes2) else ()):
         _screen(subject, example, number > 0)
     return subject
+
+
+def _with_media(source: Source, inputs: Any) -> Call:
+    """Each file goes to the first input that can take it, and that no earlier one took."""
+    subject = Subject(source.model, inputs)
+    given = dict(subject.media.example)
+    free = dict(given)
+    for path in source.media_files:
+        read = Media(subject.root, free, source.normalization).read(path)
+        given |= {name: x.to(given[name].dtype) for name, x in read.items()}
+        free = {name: x for name, x in free.items() if name not in read}
+    return Call(*subject.arguments.call(list(given.values())))
 
 
 def _call_for(source: Source, shapes: Sequence[InputShape], key: str, shapes_only: bool) -> Call:

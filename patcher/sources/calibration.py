@@ -1,8 +1,7 @@
 """Calibration data as users have it, turned into inputs of the model, one at a time."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -11,21 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patcher.errors import UsageError, needs_extra, summarize
+from patcher.errors import UsageError
 from patcher.report.findings import Finding
-from patcher.runtime.audio import read_sound
 from patcher.sources.arrays import read_arrays
-from patcher.sources.spec import Quantization
+from patcher.sources.media import Unreadable
+from patcher.sources.spec import SOUNDS, Quantization
 from patcher.sources.subject import Subject
 
 Inputs = dict[str, Tensor]
 
-_SOUNDS = {".wav", ".flac", ".ogg", ".mp3"}
-_WINDOWS = (
-    128,
-    128,
-    32,
-)  # tokens of a language model's samples, in turn; a short one is cheap to probe
+# Tokens of a language model's samples, in turn. A short one is cheap to probe.
+_WINDOWS = 128, 128, 32
 _MOST_TOKENS = 256
 
 
@@ -36,6 +31,7 @@ class Calibration:
         self._subject, self._wanted, self._findings = subject, wanted, findings
         self._model: Any = subject.root
         self._example = dict(zip(subject.arguments.names, subject.examples[0], strict=False))
+        self._media = subject.media
 
     def __iter__(self) -> Iterator[Inputs]:
         given = self._wanted.calibration
@@ -83,15 +79,19 @@ class Calibration:
         read = 0
         for path in files:
             try:
-                content = (
-                    self._sound_in(path) if path.suffix.lower() in _SOUNDS else _image_in(path)
-                )
-            except _Unreadable as error:
+                sample = self._media.read(path)
+            except Unreadable as error:
                 message = f"{path} was left out of the calibration"
                 self._findings.append(Finding("calibration", message, "warning", why=str(error)))
                 continue
+            if not (path.suffix.lower() in SOUNDS or self._media.knows_pictures):
+                raise UsageError(
+                    "the model does not say how it normalises images: give `mean` and `std`, "
+                    "as in --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225, "
+                    "or --mean 0 for pixels from 0 to 1"
+                )
             read += 1
-            yield content if isinstance(content, dict) else self._of_image(content)
+            yield sample
         if not read:
             raise UsageError(
                 f"{folder} has no image or sound that can be read"
@@ -104,18 +104,20 @@ class Calibration:
             text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise UsageError(f"{path} is not UTF-8 text, a folder or an .npz file") from error
-        tokenizer = self._from_hub("AutoTokenizer")
+        tokenizer = self._media.from_hub("AutoTokenizer")
         if is_causal(self._model):
             ids, start = torch.tensor(tokenizer(text, verbose=False).input_ids), 0
             for length in cycle(self._lengths(_WINDOWS)):
                 if (window := ids[None, start : start + length]).shape[1] < length:
                     return
                 start += length
-                yield self._own({"input_ids": window, "attention_mask": torch.ones_like(window)})
+                yield self._media.own(
+                    {"input_ids": window, "attention_mask": torch.ones_like(window)}
+                )
         (longest,) = self._lengths([min(tokenizer.model_max_length, _MOST_TOKENS)])
         options = {"padding": not self._is_dynamic and "max_length", "max_length": longest}
         for line in filter(None, map(str.strip, text.splitlines())):
-            yield self._own(tokenizer(line, truncation=True, return_tensors="pt", **options))
+            yield self._media.own(tokenizer(line, truncation=True, return_tensors="pt", **options))
 
     @property
     def _is_dynamic(self) -> bool:
@@ -124,99 +126,9 @@ class Calibration:
     def _lengths(self, preferred: Iterable[int]) -> list[int]:
         return list(preferred) if self._is_dynamic else [self._subject.examples[0][0].shape[-1]]
 
-    def _sound_in(self, path: Path) -> Inputs:
-        rate = self._sound_features.sampling_rate
-        try:
-            samples = read_sound(path, rate)
-        except UsageError as error:
-            raise (
-                error if isinstance(error.__cause__, ImportError) else _Unreadable(error)
-            ) from None
-        return self._own(self._sound_features(samples, sampling_rate=rate, return_tensors="pt"))
-
-    @cached_property
-    def _sound_features(self) -> Any:
-        return self._from_hub("AutoFeatureExtractor")
-
-    def _of_image(self, image: Any) -> Inputs:
-        name = next((name for name, x in self._example.items() if x.ndim == 4), None)
-        if name is None:
-            raise UsageError("the model takes no image; give its calibration as an .npz file")
-        shape, pixels = self._example[name].shape, self._image_reader(image, self._example[name])
-        if pixels.shape[1:] != shape[2:]:
-            pixels = torch.nn.functional.interpolate(
-                pixels[None], shape[2:], mode="bilinear", antialias=True
-            )[0]
-        return {name: pixels.expand(shape)}
-
-    @cached_property
-    def _image_reader(self) -> Callable[[Any, Tensor], Tensor]:
-        if self._wanted.mean or self._wanted.std:
-            return self._as_stated
-        if hasattr(self._model, "pretrained_cfg"):
-            from timm.data import create_transform, resolve_model_data_config
-
-            transform = create_transform(**resolve_model_data_config(self._model))
-            return lambda image, _: transform(image)
-        if getattr(self._model, "name_or_path", ""):
-            processor = self._from_hub("AutoImageProcessor")
-            return lambda image, _: processor(image, return_tensors="pt").pixel_values[0]
-        raise UsageError(
-            "the model does not say how it normalises images: give `mean` and `std`, "
-            "as in --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225, "
-            "or --mean 0 for pixels from 0 to 1"
-        )
-
-    def _as_stated(self, image: Any, example: Tensor) -> Tensor:
-        from PIL import ImageOps
-
-        channels, height, width = example.shape[1:]
-        given = self._wanted.mean or (0,), self._wanted.std or (1,)
-        if channels not in (1, 3) or any(len(each) not in (1, channels) for each in given):
-            raise UsageError(
-                f"mean and std must fit the input, which has {channels} channels, of 1 or 3"
-            )
-        fitted = ImageOps.fit(image.convert("L") if channels == 1 else image, (width, height))
-        pixels = (np.atleast_3d(np.asarray(fitted, np.float32)) / 255 - given[0]) / given[1]
-        return torch.from_numpy(pixels).permute(2, 0, 1).float()
-
-    def _from_hub(self, reader: str) -> Any:
-        advice = "give its calibration as an .npz file, or as tensors from Python"
-        if not getattr(self._model, "name_or_path", ""):
-            raise UsageError(f"the model brings no preprocessing for this data; {advice}")
-        import transformers
-
-        try:
-            return getattr(transformers, reader).from_pretrained(
-                self._model.name_or_path, trust_remote_code=False
-            )
-        except Exception as error:
-            raise UsageError(f"the model has no {reader} ({summarize(error)}); {advice}") from error
-
-    def _own(self, made: Mapping[str, Tensor]) -> Inputs:
-        if not (own := {name: x for name, x in made.items() if name in self._example}):
-            raise UsageError(
-                f"the data gives {', '.join(made)}, and the model takes {', '.join(self._example)}"
-            )
-        return own
-
 
 def is_causal(model: Any) -> bool:
     return getattr(model, "can_generate", lambda: False)() and not model.config.is_encoder_decoder
-
-
-class _Unreadable(Exception):
-    """A file of a folder, which is skipped."""
-
-
-def _image_in(path: Path) -> Any:
-    with needs_extra("calibration"):
-        from PIL import Image, ImageOps
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise _Unreadable(summarize(error)) from error
 
 
 def _with_tensors(example: Any) -> Any:

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from patcher.errors import UsageError
+from patcher.sources.media import hub_part
 from patcher.sources.source import Source
 
 # Two examples, so that the length of text and of raw audio stays dynamic.
@@ -17,6 +19,7 @@ _TOKENS = (16, 24)
 _DECODER_TOKENS = (5, 8)
 _SAMPLES = (16_000, 24_000)
 _IMAGE_SIDE = 224
+_PHOTOGRAPH = 480, 640, 3
 
 
 def from_timm(name: str) -> Source:
@@ -29,17 +32,34 @@ def from_timm(name: str) -> Source:
 
 
 def from_hugging_face(name: str, trust_remote_code: bool) -> Source:
+    """`name` may end in `@REVISION`."""
     transformers = _library("transformers")
-    stored, _ = transformers.PretrainedConfig.get_config_dict(name)
+    name, _, given = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    revision = given or None
+    stored, _ = transformers.PretrainedConfig.get_config_dict(name, revision=revision)
     is_remote = stored.get("model_type") not in transformers.CONFIG_MAPPING
     if is_remote and "auto_map" in stored and not trust_remote_code:
         raise UsageError(f"{name} brings its own code; if you trust it, add --trust-remote-code")
     saved_as = (stored.get("architectures") or ["AutoModel"])[0]
     kind = getattr(transformers, "AutoModel" if is_remote else saved_as, transformers.AutoModel)
     options = {"trust_remote_code": trust_remote_code} if kind is transformers.AutoModel else {}
-    model = kind.from_pretrained(name, **options).eval()
+    model = kind.from_pretrained(name, revision=revision, **options).eval()
+    model.hub_revision = revision
     first, second = (_usual_inputs(model, which) for which in (0, 1))
+    if "pixel_values" in first and (shape := _processed_shape(model)):
+        for inputs in (first, second):
+            inputs["pixel_values"] = torch.randn(shape, generator=_generator())
     return Source(model, _stem(name), inputs=first or None, inputs2=second or None)
+
+
+def _processed_shape(model: Any) -> torch.Size | None:
+    """What the model's own processor makes of a photograph."""
+    try:
+        photograph = np.zeros(_PHOTOGRAPH, np.uint8)
+        processor = hub_part(model, "AutoImageProcessor")
+        return processor(photograph, return_tensors="pt").pixel_values.shape
+    except (OSError, ValueError, ImportError, AttributeError):  # it has none that works here
+        return None
 
 
 def with_prompt(source: Source) -> Source:

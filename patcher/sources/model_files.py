@@ -7,6 +7,7 @@ import warnings
 import zipfile
 import zlib
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 from unittest import mock
@@ -90,6 +91,9 @@ def _declare_operators(path: Path) -> None:
             code = b"".join(map(archive.read, graphs))
         except (zipfile.BadZipFile, zlib.error):
             raise UsageError(f"{path} is damaged; copy or download it again") from None
+    if b"ops.torchvision." in code:
+        with suppress(ImportError):
+            import_module("torchvision")  # which declares them
     for target in MODULE_PATCHES.by_target:
         name, has_schema, schema = target.partition("(")
         namespace, _, operator = name.partition("::")

@@ -31,7 +31,9 @@ def load_named(name: str, trust_remote_code: bool) -> Source | None:
     except PatcherError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load {name}: {summarize(error)}") from error
+        is_from_hub = name.startswith(("hf:", "timm:"))  # whose advice comes after the first line
+        why = f"{type(error).__name__}: {str(error).strip()}" if is_from_hub else summarize(error)
+        raise UsageError(f"cannot load {name}: {why}") from error
     return None
 
 

@@ -14,8 +14,10 @@ def apply_pnnx_settings(
     device: str | None, customop: Sequence[str], moduleop: Sequence[str], optlevel: int | None
 ) -> list[Finding]:
     """Loads the operator libraries, and says which settings can have no effect."""
-    if device not in (None, "cpu", "gpu", "cuda"):
-        raise UsageError(f"device must be cpu or gpu, not {device!r}")
+    try:
+        is_on_cpu = torch.device("cuda" if device == "gpu" else device or "cpu").type == "cpu"
+    except (RuntimeError, TypeError):
+        raise UsageError(f"device must be cpu, gpu or one of torch's, not {device!r}") from None
     if optlevel not in (None, 0, 1, 2):
         raise UsageError(f"optlevel must be 0, 1 or 2, not {optlevel!r}")
     for library in customop:
@@ -24,7 +26,7 @@ def apply_pnnx_settings(
         except OSError as error:
             raise UsageError(f"cannot load customop {library}: {summarize(error)}") from error
     ignored = {
-        "device": device not in (None, "cpu") and "the model is converted on the CPU",
+        "device": not is_on_cpu and "the model is converted on the CPU",
         "moduleop": bool(moduleop) and "a module kept whole is a layer that stock ncnn lacks",
         "optlevel": optlevel in (0, 1) and "pnnx makes ncnn layers of the graph only at level 2",
     }

@@ -1,11 +1,12 @@
 """A model as it was loaded, with whatever came with it about its inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from patcher.sources.inputshape import InputShape
+from patcher.sources.spec import Normalization
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,5 @@ class Source:
     more_inputs: Sequence[Any] = ()
     traced_shapes: list[InputShape] | None = None
     until: Sequence[str] = ()  # the submodules whose outputs end the model
+    normalization: Normalization = field(default_factory=Normalization)
+    media_files: Sequence[Path] = ()  # pictures and sounds, which give the first example its values

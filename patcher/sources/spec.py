@@ -13,6 +13,8 @@ DEFAULT_TIMEOUT = 1800.0
 FP32_TOLERANCE = 1e-3
 FP16_TOLERANCE = 2e-2
 GENERATE = "generate"
+SOUNDS = {".wav", ".flac", ".ogg", ".mp3"}
+MEDIA = SOUNDS | {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _INT4_SLACK = 3
 
 
@@ -32,20 +34,13 @@ class Quantization:
     kind: str
     calibration: Any = field(default=None, repr=False)  # a path, or an iterable of inputs
     max_loss: float = 1  # as a multiple of each goal
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
     any_length: bool = False  # of a text, whatever the example has
 
     @staticmethod
     def of(
-        kind: str | None,
-        calibration: Any,
-        max_loss: float | None,
-        mean: Any,
-        std: Any,
-        task: str | None,
+        kind: str | None, calibration: Any, max_loss: float | None, task: str | None
     ) -> "Quantization | None":
-        given = {"calibration": calibration, "max_loss": max_loss, "mean": mean, "std": std}
+        given = {"calibration": calibration, "max_loss": max_loss}
         if kind is None:
             for name in (name for name, value in given.items() if value is not None):
                 raise UsageError(f"{name} has no effect without `quantize`")
@@ -62,10 +57,7 @@ class Quantization:
             isinstance(max_loss, int | float) and 0 < max_loss < math.inf
         ):
             raise UsageError(f"max_loss must be a number above 0, not {max_loss!r}")
-        means, spreads = _numbers("mean", mean), _numbers("std", std)
-        if not all(spread > 0 for spread in spreads):
-            raise UsageError(f"std must be above 0, not {std!r}")
-        return Quantization(kind, calibration, max_loss or 1, means, spreads, task == GENERATE)
+        return Quantization(kind, calibration, max_loss or 1, task == GENERATE)
 
     @property
     def bits(self) -> int:
@@ -74,6 +66,26 @@ class Quantization:
     @property
     def slack(self) -> float:
         return self.max_loss * (_INT4_SLACK if self.bits == 4 else 1)
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Of a picture's channels, from 0 to 1, as the user states it."""
+
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    @staticmethod
+    def of(mean: Any, std: Any) -> "Normalization":
+        means, spreads = _numbers("mean", mean), _numbers("std", std)
+        if not all(0 < spread < math.inf for spread in spreads):
+            raise UsageError(f"std must be above 0, not {std!r}")
+        if not all(map(math.isfinite, means)):
+            raise UsageError(f"mean must be finite, not {mean!r}")
+        return Normalization(means, spreads)
+
+    def __bool__(self) -> bool:
+        return bool(self.mean or self.std)
 
 
 def _numbers(name: str, given: Any) -> tuple[float, ...]:
@@ -101,6 +113,7 @@ class ExportSpec:
     task: str | None = None
     quantization: Quantization | None = None
     max_count: int | None = None  # the bound on sizes that follow values
+    profile: bool = False
     on_step: Callable[[str], None] = field(default=lambda step: None, repr=False)
 
     def __post_init__(self) -> None:

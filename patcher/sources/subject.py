@@ -15,6 +15,8 @@ from patcher.graph.types import TensorType
 from patcher.report.findings import Finding, Origin
 from patcher.sources.arguments import Arguments
 from patcher.sources.extras import Extension, Extra, Padding
+from patcher.sources.media import Media
+from patcher.sources.spec import Normalization
 from patcher.sources.structure import tensors_in
 
 HALF_PRECISION = (torch.float16, torch.bfloat16)
@@ -68,6 +70,7 @@ class Subject:
         self.reference_notes: set[str] = set()
         self.extensions: tuple[Extension, ...] = ()
         self.bounds: Bounds | None = None  # if sizes follow values
+        self.normalization = Normalization()
         self.arguments = Arguments(model, inputs)
         given = [example for example in (inputs, inputs2, *more) if example is not None]
         first, *others = (
@@ -81,6 +84,11 @@ class Subject:
     @property
     def names(self) -> list[str]:
         return [*self.arguments.names, *(extra.name for extra in self.extra_inputs)]
+
+    @property
+    def media(self) -> Media:
+        example = dict(zip(self.arguments.names, self.examples[0], strict=False))
+        return Media(self.root, example, self.normalization)
 
     @property
     def extra_inputs(self) -> list[Extra]:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import StandIns, run_nodes
 from patcher.graph.ir import Program, constant_of, leaves, map_leaves, type_of
-from patcher.graph.sizes import is_fixed
+from patcher.graph.sizes import is_fixed, same_sizes
 from patcher.graph.types import TensorType
 from patcher.lowering.own_operators import (
     mark_batch_axis,
@@ -26,8 +26,8 @@ from patcher.toolchain.size_reader import SizeReader
 
 aten = torch.ops.aten
 
-# Taken at import, because `wrapped` replaces the name.
-stock_trace = torch.jit.trace
+# Taken at import, because `wrapped` replaces the names.
+stock_trace, stock_trace_module = torch.jit.trace, torch.jit.trace_module
 
 _RESIZE_MODES = {
     aten.upsample_nearest2d.vec: "nearest",
@@ -128,6 +128,18 @@ def _with_slices_apart(node: Node, args: Any) -> Any:
     return map_leaves(Tensor, Tensor.clone, args)
 
 
+def _is_false_shuffle(reshape: Node) -> bool:
+    """pnnx takes these three calls for a channel shuffle, whatever shape they end in."""
+    steps = [reshape]
+    for op in (aten.permute.default, aten.reshape.default):
+        if (earlier := steps[-1].all_input_nodes[0]).target is not op:
+            return False
+        steps.append(earlier)
+    is_swap = list(leaves(steps[1].args[1])) == [0, 2, 1, 3, 4]
+    source = type_of(steps[2].all_input_nodes[0]).shape
+    return is_swap and not same_sizes(source, type_of(reshape).shape)
+
+
 def _has_dynamic_mask(attention: Node) -> bool:
     masks = [mask for mask in attention.args[3:4] if isinstance(mask, Node)]
     return any(sum(not is_fixed(size) for size in type_of(mask).shape) > 1 for mask in masks)
@@ -138,6 +150,7 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
     op: Any = node.target
     if op is aten.reshape.default:
         x, shape = args
+        x = x.clone() if _is_false_shuffle(node) else x
         if sum(not is_fixed(size) for size in shape) == 1:
             return x.reshape([size if is_fixed(size) else -1 for size in shape])
         x, shape = sizes.read(node, x, shape)

@@ -6,6 +6,7 @@ It works in its current folder: `inputsN.npz` goes in, and `resultN` comes out.
 import json
 import pickle
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from patcher.net.survey import BlobSummary
 from patcher.runtime.generation import Generator
 from patcher.runtime.loader import NcnnModel, open_files
 from patcher.runtime.manifest import STATE
+
+_LEAST_RUNS, _MOST_RUNS = 3, 20
 
 
 def _outputs(model: NcnnModel | Generator, inputs: list[np.ndarray], number: int) -> Any:
@@ -54,6 +57,20 @@ def _blobs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
     return files
 
 
+def _times(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+    """ncnn computes only what an extraction lacks, so each one times a single layer."""
+    layers = [layer for layer in read_layers(model.graph.param) if layer.kind != "Input"]
+    runs: list[list[float]] = []
+    while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and sum(map(sum, runs)) < 1):
+        runs.append([])
+        with model.graph.fed(inputs) as (extractor, _):
+            for layer in layers:
+                start = time.perf_counter()
+                extractor.extract(layer.outputs[0], 1)
+                runs[-1].append(time.perf_counter() - start)
+    return dict(zip((layer.name for layer in layers), np.min(runs, 0).tolist(), strict=True))
+
+
 def _each_blob(
     model: NcnnModel, inputs: list[np.ndarray], keep: bool
 ) -> Iterator[tuple[str, np.ndarray | str]]:
@@ -84,7 +101,7 @@ def _main(job: str, manifest: str = "", count: str = "0", settings: str = "{}") 
         Path("device.txt").write_text(found.device_name() if found else "", encoding="utf-8")
         return
     model: Any = open_files(Path(manifest), **json.loads(settings))
-    work = {"outputs": _outputs, "calls": _calls, "survey": _survey, "blobs": _blobs}[job]
+    work = dict(outputs=_outputs, calls=_calls, survey=_survey, blobs=_blobs, times=_times)[job]
     for number in range(int(count)):
         with np.load(f"inputs{number}.npz") as inputs:
             result = work(model, list(inputs.values()), number)

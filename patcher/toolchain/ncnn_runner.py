@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from patcher.net.survey import BlobSummary, Survey
+from patcher.report.progress import counting
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.process import Python, run_in_ncnn, this_python
 from patcher.toolchain.runner import Arrays
@@ -65,6 +66,11 @@ class NcnnRunner:
             for blob, (shape, sample, problem) in found.items()
         }
 
+    def times(self, inputs: Arrays) -> dict[str, float]:
+        """Seconds, by layer."""
+        with tempfile.TemporaryDirectory(dir=self.files.folder) as folder:
+            return self._ask("times", [inputs], Path(folder))[0]
+
     def blobs(self, trials: Sequence[Arrays]) -> list[dict[str, np.ndarray]]:
         """For each list of inputs, what each layer wrote, flat. The arrays stay on disk."""
         folder = Path(tempfile.mkdtemp(dir=self.files.folder))
@@ -78,7 +84,8 @@ class NcnnRunner:
             np.savez(folder / f"inputs{number}.npz", *inputs)
         settings = json.dumps({"threads": self.backend.threads, "options": self.backend.options})
         arguments = [job, f"../{self.files.manifest.name}", str(len(trials)), settings]
-        run_in_ncnn(_CHILD, arguments, folder, self.timeout, self.backend.python)
+        with counting(lambda: len([*folder.glob("result*")]), len(trials)):
+            run_in_ncnn(_CHILD, arguments, folder, self.timeout, self.backend.python)
         return [pickle.loads((folder / f"result{n}").read_bytes()) for n in range(len(trials))]
 
 

@@ -4,6 +4,9 @@ A saved trace has no loader to check its inputs. Most are right at other sizes o
 users rely on the first, so only the others are made to fail.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from patcher.capture.reference import run_reference
@@ -18,8 +21,18 @@ from patcher.toolchain.emit import Emitted, blob_inputs, pin_axis
 from patcher.verify.compare import compare_all, typical_scales
 from patcher.verify.trials import as_arrays
 
+Run = Callable[[list[Tensor]], Any]
+
 
 def pin_misleading_axes(subject: Subject, lowered: Program) -> None:
+    def run(inputs: list[Tensor]) -> Any:
+        return Emitted(lowered)(*blob_inputs(lowered, inputs))
+
+    for index, dim in sorted(misleading_axes(subject, run)):
+        pin_axis(lowered.inputs[index], dim)
+
+
+def misleading_axes(subject: Subject, run: Run) -> set[tuple[int, int]]:
     """Each axis is doubled by itself, and together with the others of its size."""
     example = subject.examples[0]
     axes = [(i, dim) for i, x in enumerate(example) for dim in range(x.ndim)]
@@ -29,10 +42,9 @@ def pin_misleading_axes(subject: Subject, lowered: Program) -> None:
     alike = (tuple(other for other in sizes if sizes[other] == size) for size in sizes.values())
     misleading: set[tuple[int, int]] = set()
     for group in dict.fromkeys([*((axis,) for axis in sizes), *alike]):
-        if misleading.isdisjoint(group) and _misleads(subject, lowered, _doubled(example, group)):
+        if misleading.isdisjoint(group) and _misleads(subject, run, _doubled(example, group)):
             misleading.update(group)
-    for index, dim in sorted(misleading):
-        pin_axis(lowered.inputs[index], dim)
+    return misleading
 
 
 def _doubled(example: list[Tensor], axes: tuple[tuple[int, int], ...]) -> list[Tensor]:
@@ -43,9 +55,9 @@ def _doubled(example: list[Tensor], axes: tuple[tuple[int, int], ...]) -> list[T
     return [resized(x, TensorType(tuple(shape), x.dtype)) for x, shape in pairs]
 
 
-def _misleads(subject: Subject, lowered: Program, inputs: list[Tensor]) -> bool:
+def _misleads(subject: Subject, run: Run, inputs: list[Tensor]) -> bool:
     try:
-        actual = as_arrays(tensors_in(Emitted(lowered)(*blob_inputs(lowered, inputs))))
+        actual = as_arrays(tensors_in(run(inputs)))
     except Exception:  # as the saved trace will fail
         return False
     try:

@@ -18,6 +18,7 @@ from patcher.graph.claims import broken_claim
 from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
 from patcher.report.findings import Finding
+from patcher.report.progress import counting
 from patcher.shapes.diagnosis import diagnose
 from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.structure import tensors_in
@@ -92,7 +93,7 @@ class FreshTrials:
         self._program, self._judge = program, GraphJudge(program)
         self._vocabularies = vocabulary_sizes(program)
         self._unchecked = inputs_of_compiled_operators(program)
-        self._rng = np.random.default_rng(0)
+        self._rng, self._done = np.random.default_rng(0), 0
 
     def draw_inputs(self, shapes: Shapes, spread: Spread = Spread.WIDE) -> list[Tensor]:
         rows = zip(self._example.inputs, shapes, self._vocabularies, strict=True)
@@ -105,7 +106,7 @@ class FreshTrials:
 
     def run(self) -> list[Trial]:
         own_shapes, is_dynamic = shapes_of(self._example.inputs), bool(self._sizes.free_symbols)
-        with rolled_back(self._subject.root):
+        with rolled_back(self._subject.root), counting(lambda: self._done):
             leftovers = Leftovers(self._subject)
             found = [
                 self._trial("fresh inputs", own_shapes, leftovers.run, on_steps=number == 1)
@@ -159,6 +160,7 @@ class FreshTrials:
                     raise_if_out_of_memory(error)
                 continue
             if not any(map(_has_new_nan, expected, self._example.expected)):
+                self._done += 1
                 return Trial(label, inputs, expected, self._judge)
         return None
 

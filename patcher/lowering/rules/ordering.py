@@ -116,7 +116,7 @@ def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
 @rule(
     aten.topk,
     why=NO_SORT,
-    limits=f"rows x 3 x k x k at most {MOST_COMPARISONS:,}; a short dynamic length as for sort; no NaN",
+    limits=f"rows x 3 x k x k at most {MOST_COMPARISONS:,}; no NaN",
 )
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> list[Tensor]:
     return _picked(x, dim, lambda rows: _top_places(rows if largest else -rows, k))

@@ -40,7 +40,7 @@ def _taps(start: Tensor, length: Tensor, bins: int, size: Any, ratio: int) -> _T
 
 @reads(
     "RoiAlign",
-    chooses=True, limits=f"for max with no sampling_ratio, bins of at most {_MOST_SAMPLES} pixels a side",
+    chooses=True, limits=f"for max with no sampling_ratio, bins of at most {_MOST_SAMPLES} pixels",
 )  # fmt: skip
 def align_regions(
     x: Tensor,

@@ -11,6 +11,7 @@ from patcher.errors import PatcherError, summarize
 from patcher.report.findings import Finding
 from patcher.runtime.sampling import Settings
 from patcher.runtime.text import Tokenizer
+from patcher.sources.media import hub_part
 
 _CONTEXTS = "max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len"
 _SPEECH = "lang_to_id", "task_to_id", "no_timestamps_token_id", "language", "task"
@@ -57,12 +58,10 @@ def generation_settings(model: Any) -> tuple[dict[str, Any], list[Finding]]:
 
 def save_tokenizer(model: Any, path: Path) -> tuple[dict[str, Any], list[Finding]]:
     """Writes `path` if the model came with a tokenizer. The result has its chat template."""
-    from transformers import AutoTokenizer
-
     if not model.name_or_path:
         return {}, []
     try:
-        own = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+        own = hub_part(model, "AutoTokenizer")
         expected = own(_SAMPLE).input_ids  # which also clears any stored padding and truncation
         chat = {"template": own.get_chat_template()} if own.chat_template else {}
         chat |= {"tokens": own.special_tokens_map} if chat else {}
@@ -89,7 +88,9 @@ def save_features(model: Any, path: Path) -> list[Finding]:
     if not (model.name_or_path and hasattr(model.config, "num_mel_bins")):
         return []
     try:
-        stored, _ = WhisperFeatureExtractor.get_feature_extractor_dict(model.name_or_path)
+        stored, _ = WhisperFeatureExtractor.get_feature_extractor_dict(
+            model.name_or_path, revision=getattr(model, "hub_revision", None)
+        )
         if (kind := stored.get("feature_extractor_type")) != WhisperFeatureExtractor.__name__:
             raise PatcherError(f"the loader has no {kind}")
         own = WhisperFeatureExtractor.from_dict(stored)

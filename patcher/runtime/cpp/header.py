@@ -1,0 +1,199 @@
+"""`STEM_ncnn.h`: the loader's C++, followed by a manifest as tables and a class."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from importlib.resources import files
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+
+from patcher.runtime.cpp.syntax import braced, commented, expression, identifiers, quoted
+from patcher.runtime.manifest import Blob, Manifest, Picture, names_in
+from patcher.runtime.sampling import Settings
+from patcher.runtime.wording import in_words, written_shape
+
+_EXACT = 1 << 24
+_ID_LISTS = {field.name for field in fields(Settings) if field.name.endswith(("_id", "_tokens"))}
+_ID_LISTS -= {"max_new_tokens", "min_new_tokens"}
+
+
+def namespace_of(stem: str) -> str:
+    return identifiers([f"{stem}_ncnn"])[0]
+
+
+def own_blobs(blobs: Sequence[Blob]) -> dict[str, Blob]:
+    """By their names as members."""
+    own = [blob for blob in blobs if not blob.role]
+    return dict(zip(identifiers(blob.name for blob in own), own, strict=True))
+
+
+def array_type(blob: Blob) -> str:
+    dtype = np.dtype("uint8" if blob.model_dtype == "bool" else blob.model_dtype)
+    return f"patcher::Array<{'float' if dtype.kind == 'f' else f'{dtype.name}_t'}>"
+
+
+def header(stem: str, manifest: Manifest, bytes_of: Mapping[str, int]) -> str:
+    """`bytes_of` has the size of each .bin file, by its name in the manifest."""
+    name, picture = namespace_of(stem), manifest.picture
+    parts = ["loader.h", *(["pictures.h"] if picture else [])]
+    parts += ["generation.h"] if manifest.generation else []
+    tables = [_spec("net", manifest, bytes_of)]
+    tables += [_spec("encoder", manifest.encoder, bytes_of)] if manifest.encoder else []
+    tables += [_generation(manifest)] if manifest.generation else []
+    public = [_GENERATOR] if manifest.generation else _caller(manifest)
+    public += [_picture(picture, manifest)] if picture else []
+    public += [_labels(manifest.labels)] if manifest.labels else []
+    return "\n".join([
+        commented(f"Runs {manifest.param} in stock ncnn. Written by pnnx-patcher; do not edit."),
+        f"// What a program uses is at the end, in namespace {name}.\n",
+        *(files(__package__).joinpath(part).read_text(encoding="utf-8") for part in parts),
+        f"#ifndef PNNX_PATCHER_{name.upper()}\n#define PNNX_PATCHER_{name.upper()}\n",
+        f"namespace {name} {{\nnamespace tables {{\n\nusing namespace patcher::detail;\n",
+        *tables,
+        "}  // namespace tables\n",
+        *public,
+        f"}}  // namespace {name}\n\n#endif\n",
+    ])  # fmt: skip
+
+
+def _block(opening: str, lines: Sequence[str], closing: str = "}") -> str:
+    body = indent("\n".join(lines), "    ")
+    return f"{opening} {{\n{body}\n{closing}\n"
+
+
+def _function_of_sizes(formulas: Sequence[int | str], body: str) -> str:
+    parameter = " s" if any(map(names_in, formulas)) else ""
+    return f"[](const Sizes&{parameter}) {{ return {body}; }}"
+
+
+def _spec(name: str, manifest: Manifest, bytes_of: Mapping[str, int]) -> str:
+    sizes = list(manifest.sizes)
+    lines = [
+        "Spec spec;",
+        f"spec.param = {quoted(manifest.param)};",
+        f"spec.bin = {quoted(manifest.bin)};",
+        f"spec.bin_size = {bytes_of[manifest.bin]}u;",
+        f"spec.dynamic_sizes = {len(sizes)};",
+    ]
+    for condition in manifest.limits:
+        holds = _function_of_sizes([condition], expression(condition, sizes))
+        words = quoted(in_words(condition, manifest))
+        lines.append(f"spec.conditions.push_back({{{words}, {holds}}});")
+    for side, blobs in (("inputs", manifest.inputs), ("outputs", manifest.outputs)):
+        lines += [_block("", [*_blob(side, blob, sizes)]).strip() for blob in blobs]
+    return _block(f"inline Spec {name}()", [*lines, "return spec;"])
+
+
+def _blob(side: str, blob: Blob, sizes: list[str]) -> Iterator[str]:
+    names = ", ".join(map(quoted, (blob.name, blob.blob, written_shape(blob))))
+    yield f"Blob& blob = add(spec.{side}, {names});"
+    shape = braced(expression(size, sizes) for size in blob.shape)
+    is_whole = side == "inputs" and np.dtype(blob.model_dtype).kind != "f"
+    usual = (0, 1) if blob.model_dtype == "bool" else (1 - _EXACT, _EXACT - 1)
+    least, most = blob.range or (usual if is_whole else (None, None))
+    members = {
+        "formula": _function_of_sizes(blob.shape, f"Sizes{shape}"),
+        "size_at": side == "inputs"
+        and braced(sizes.index(n) if n in sizes else -1 for n in blob.shape),
+        "batch_axis": blob.batch_axis,
+        "role": blob.role and f"Role::{blob.role.capitalize()}",
+        "about": blob.about and quoted(blob.about),
+        "initial": blob.initial and quoted(blob.initial),
+        "is_int32": blob.dtype == "int32" and "true",
+        "is_opaque": blob.is_opaque and "true",
+        "least": least,
+        "most": most,
+        "table": blob.table and _table(blob.table),
+    }
+    given = ((key, value) for key, value in members.items() if value is not False)
+    yield from (f"blob.{key} = {value};" for key, value in given if value is not None)
+
+
+def _table(table: Any) -> str:
+    offsets = table.scales, table.row_factors, table.column_factors
+    scales, *factors = (-1 if offset is None else offset for offset in offsets)
+    layout = table.offset, table.width, np.dtype(table.dtype).itemsize
+    return "Table" + braced([quoted(table.blob), *layout, scales, table.block or 0, *factors])
+
+
+def _caller(manifest: Manifest) -> list[str]:
+    inputs, outputs = own_blobs(manifest.inputs), own_blobs(manifest.outputs)
+
+    def struct(name: str, blobs: dict[str, Blob]) -> str:
+        rows = ((array_type(b), key, commented(written_shape(b))) for key, b in blobs.items())
+        return _block(f"struct {name}", ["{} {};  {}".format(*row) for row in rows], "};")
+
+    lines, given = [], []
+    for number, (member, blob) in enumerate(inputs.items()):
+        if is_converted := "float" not in array_type(blob):
+            lines.append(f"const patcher::Array<float> input{number} = floats(in.{member});")
+        given.append(f"&input{number}" if is_converted else f"&in.{member}")
+    lines += [
+        "std::vector<patcher::Array<float>> results;",
+        f"if (!call({braced(given)}, results)) return false;",
+        *(f"assign(out.{member}, results[{number}]);" for number, member in enumerate(outputs)),
+        "return true;",
+    ]
+    run = _block(f"bool run(const Inputs&{' in' * bool(inputs)}, Outputs& out)", lines).rstrip()
+    members = ["Model() : Caller(tables::net()) {}\n", run]
+    return [
+        *(commented(f"It needs that {in_words(each, manifest)}.") for each in manifest.limits),
+        struct("Inputs", inputs),
+        struct("Outputs", outputs),
+        "// It also has load, reset, seed, options and error. Use each from one thread at a time.",
+        _block("struct Model : patcher::detail::Caller", members, "};"),
+    ]
+
+
+_GENERATOR = """\
+// It has load, generate, settings, seed, options and error. Use each from one thread at a time.
+struct Model : patcher::detail::Generator {
+    Model() : Generator(tables::generation()) {}
+};
+"""
+
+
+def _generation(manifest: Manifest) -> str:
+    described = manifest.generation or {}
+    speech = described.get("speech", {})
+    members = {"decoder": "net()", **({"encoder": "encoder()"} if manifest.encoder else {})}
+    for key, value in described["settings"].items():
+        if key != "pad_token_id":  # which only batches need
+            is_list = key in _ID_LISTS
+            members[f"settings.{key}"] = braced(np.ravel(value)) if is_list else str(value).lower()
+    if language := (speech.get("language") or "").lower().strip("<|>"):
+        members["settings.language"] = quoted(speech["codes"].get(language, language))
+    if speech.get("task"):
+        members["settings.task"] = quoted(speech["task"])
+    numbers = {key: described.get(key) for key in ("context", "start")}
+    numbers["no_timestamps"] = speech.get("no_timestamps_token_id")
+    members |= {key: str(number) for key, number in numbers.items() if number is not None}
+    for key, stored in (("languages", "lang_to_id"), ("tasks", "task_to_id")):
+        if ids := speech.get(stored):
+            members[key] = braced(braced([quoted(x.strip("<|>")), n]) for x, n in ids.items())
+    lines = [f"model.{key} = {value};" for key, value in members.items()]
+    return _block("inline Generation generation()", ["Generation model;", *lines, "return model;"])
+
+
+def _picture(picture: Picture, manifest: Manifest) -> str:
+    rank = len(next(blob for blob in manifest.inputs if blob.name == picture.input).shape)
+    shape = braced([*[1] * (rank - 3), len(picture.mean), *picture.size])
+    switches = picture.interpolation == "bicubic", picture.colors == "BGR"
+    numbers = (braced(f"{float(x)}f" for x in each) for each in (picture.mean, picture.std))
+    wanted = braced([shape, picture.resize or 0, *(str(x).lower() for x in switches), *numbers])
+    opening = (
+        f"{commented(f'A picture of any size as {picture.input}, prepared as for the model.')}\n"
+        "inline patcher::Array<float> picture(const unsigned char* pixels, int width, int height,\n"
+        "                                     patcher::Pixels order = patcher::Pixels::RGB)"
+    )
+    lines = [f"const patcher::detail::Picture wanted = {wanted};"]
+    return _block(opening, [*lines, "return prepare(wanted, pixels, width, height, order);"])
+
+
+def _labels(labels: Sequence[str]) -> str:
+    names = _block("static const char* const names[] =", [f"{quoted(x)}," for x in labels], "};")
+    lines = [names.rstrip(), f'return number < {len(labels)} ? names[number] : "";']
+    return _block(
+        "// The name of a class, in UTF-8.\ninline const char* label(size_t number)", lines
+    )
