@@ -108,6 +108,7 @@ class PatchedModel(nn.Module):
 
     def __init__(self, converted: Converted, at_other_sizes: Any = None) -> None:
         super().__init__()
+        self._at_other_sizes: Any
         vars(self)["_at_other_sizes"] = at_other_sizes  # not as a submodule
         self._arguments = converted.prepared.subject.arguments
         self.report = converted.report

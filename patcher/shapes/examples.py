@@ -80,7 +80,10 @@ def _with_media(source: Source, inputs: Any) -> Call:
 
 def _call_for(source: Source, shapes: Sequence[InputShape], key: str, shapes_only: bool) -> Call:
     has_values = source.inputs is not None
-    subject = Subject(source.model, source.inputs if has_values else (torch.ones(1),) * len(shapes))
+    stand_ins = (torch.ones(1),) * len(shapes)
+    if source.form and len(source.form.names) == len(shapes):
+        stand_ins = source.form.fill(stand_ins)
+    subject = Subject(source.model, source.inputs if has_values else stand_ins)
     if len(shapes) != len(subject.names):
         raise UsageError(f"{key} has {len(shapes)} shapes for the inputs {subject.names}")
     subject.traced = _traced_types(source, len(shapes))

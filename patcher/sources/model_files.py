@@ -18,6 +18,7 @@ from patcher.errors import UsageError, summarize
 from patcher.plugins import MODULE_PATCHES, load_plugins
 from patcher.sources.inputshape import InputShape
 from patcher.sources.source import Source
+from patcher.sources.structure import Structure, tensors_in
 
 _ONNX_START = b"\x08"  # the tag of `ir_version`
 _NEEDS_CODE = (
@@ -61,7 +62,11 @@ def load_torch_file(path: Path) -> Source:
             else ""
         )
         raise UsageError(f"torch cannot load {path} ({summarize(error)}){hint}") from error
-    return Source(module, path.stem, path, traced_shapes=_traced_shapes(path, members))
+    traced = _traced_inputs(path, members)
+    shapes = [
+        InputShape(tuple(x.shape), str(x.dtype).removeprefix("torch.")) for x in tensors_in(traced)
+    ]
+    return Source(module, path.stem, path, traced_shapes=shapes or None, form=Structure(traced))
 
 
 def _load_exported(file: BinaryIO, members: dict[str, str]) -> Any:
@@ -114,17 +119,16 @@ def _describe(start: bytes, members: dict[str, str]) -> str:
     return "not a TorchScript, .pt2 or ONNX file"
 
 
-def _traced_shapes(path: Path, members: dict[str, str]) -> list[InputShape] | None:
-    """A trace keeps the shapes and dtypes of its example, without the values."""
+def _traced_inputs(path: Path, members: dict[str, str]) -> tuple[Any, ...]:
+    """A trace keeps the form, shapes and dtypes of its example, without the values."""
     if "traced_inputs.pkl" not in members:
-        return None
+        return ()
     with zipfile.ZipFile(path) as archive:
         content = archive.read(members["traced_inputs.pkl"])
     try:
-        inputs = _ShapeReader(io.BytesIO(content)).load()["forward"]
+        return tuple(_ShapeReader(io.BytesIO(content)).load()["forward"])
     except Exception:  # the shapes are a convenience, and inputshape can replace them
-        return None
-    return inputs if all(isinstance(item, InputShape) for item in inputs) else None
+        return ()
 
 
 class _ShapeReader(pickle.Unpickler):
@@ -132,9 +136,11 @@ class _ShapeReader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if name == "_rebuild_tensor_v2":
-            return lambda dtype, offset, sizes, *rest: InputShape(tuple(sizes), dtype)
+            return lambda dtype, offset, sizes, *rest: torch.empty(
+                sizes, dtype=dtype, device="meta"
+            )
         if name.endswith("Storage"):
-            return _STORAGE_DTYPES[name.removesuffix("Storage")]
+            return getattr(torch, _STORAGE_DTYPES[name.removesuffix("Storage")])
         return lambda value=None, *rest: value
 
     def persistent_load(self, storage: Any) -> Any:

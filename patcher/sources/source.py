@@ -7,6 +7,7 @@ from typing import Any
 
 from patcher.sources.inputshape import InputShape
 from patcher.sources.spec import Normalization
+from patcher.sources.structure import Structure
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Source:
     inputs2: Any = None
     more_inputs: Sequence[Any] = ()
     traced_shapes: list[InputShape] | None = None
+    form: Structure | None = None  # of the traced inputs, which may be in lists
     until: Sequence[str] = ()  # the submodules whose outputs end the model
     normalization: Normalization = field(default_factory=Normalization)
     media_files: Sequence[Path] = ()  # pictures and sounds, which give the first example its values

@@ -23,6 +23,9 @@ class Mnn(OpenCl):
     def kernel_image(self, outputs: int, inputs: int, height: int, width: int) -> Image:
         return inputs, height * width * quarter(outputs)
 
+    def depthwise_image(self, channels: int, multiplier: int, height: int, width: int) -> Image:
+        return height * width * multiplier, quarter(channels)
+
     def check_model(self, model: ModelForms, report: Report) -> None:
         super().check_model(model, report)
         if not find_spec("MNN"):

@@ -43,6 +43,9 @@ class OpenCl(Target, ABC):
     @abstractmethod
     def kernel_image(self, outputs: int, inputs: int, height: int, width: int) -> Image: ...
 
+    def depthwise_image(self, channels: int, multiplier: int, height: int, width: int) -> Image:
+        return self.kernel_image(channels * multiplier, 1, height, width)
+
     def check_model(self, model: ModelForms, report: Report) -> None:
         _check_images(model.subject, self, report)
         risks = half_risks(model.program(), model.subject.examples[0])
@@ -98,9 +101,17 @@ def _images(program: Program, target: OpenCl) -> Iterator[tuple[Node, Shape, Ima
         user = next(iter(node.users), node) if is_weight else node
         family = family_of(user)
         if is_weight and family in _KERNEL_USERS and 2 <= len(shape) <= 4:
-            yield user, shape, target.kernel_image(*(*shape, 1, 1)[:4]), True
+            yield user, shape, _weight_image(user, shape, target), True
         else:
             yield user, shape, target.tensor_image(shape), is_weight
+
+
+def _weight_image(user: Node, shape: Shape, target: OpenCl) -> Image:
+    outputs, inputs, height, width = (*shape, 1, 1)[:4]
+    channels = type_of(user.all_input_nodes[0]).shape[1 - len(shape)]
+    if inputs == 1 < channels and outputs % channels == 0:
+        return target.depthwise_image(channels, outputs // channels, height, width)
+    return target.kernel_image(outputs, inputs, height, width)
 
 
 def _largest_that_fit(
