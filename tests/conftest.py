@@ -107,6 +107,14 @@ def stock(tmp_path):
     return convert
 
 
+@pytest.fixture(scope="session")
+def ncnn_dir():
+    """Of ncnn as a C++ library, for CMake."""
+    script = Path(__file__).parents[1] / "scripts" / "build_ncnn"
+    environment = {**os.environ, "PYTHON": sys.executable}
+    return subprocess.check_output(script, env=environment, text=True).strip()
+
+
 @pytest.fixture
 def own_patches():
     """Removes the rules and module patches that a test registers."""

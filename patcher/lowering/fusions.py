@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.sizes import is_fixed, is_one, same_sizes
+from patcher.lowering.affine import into_the_layer_after, into_the_layer_before
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.operands import is_constant, made_by, node_of, result_shape, upstream
 from patcher.lowering.operators import Handlers, NotFused
@@ -158,4 +159,13 @@ def _attention(op: Any, weights: Tensor, v: Tensor) -> Any:
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
-FUSE: Handlers = {Kind.BINARY: _norms, Kind.MATMUL: _attention}
+def _arithmetic(op: Any, a: Tensor, b: Any) -> Any:
+    fused = _norms(op, a, b)
+    return into_the_layer_before(op, a, b) if fused is NotImplemented else fused
+
+
+FUSE: Handlers = {
+    Kind.BINARY: _arithmetic,
+    Kind.MATMUL: _attention,
+    Kind.BATCHED: into_the_layer_after,
+}

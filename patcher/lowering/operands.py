@@ -11,7 +11,7 @@ from patcher.errors import Unsupported
 from patcher.graph.ir import leaves, type_of
 from patcher.graph.sizes import expression_of, is_fixed, is_one
 from patcher.graph.types import TensorType
-from patcher.lowering.rewriter import ACTIVE
+from patcher.lowering.rewriter import ACTIVE, READERS
 
 
 def is_constant(*values: Any) -> bool:
@@ -43,6 +43,11 @@ def made_by(x: Any, *ops: Any) -> tuple[Any, ...] | None:
         return None
     node = node_of(x)
     return ACTIVE.get().tensors(tuple(node.args)) if node.target in ops else None
+
+
+def is_read_once(x: Tensor) -> bool:
+    """Whether the call being replaced is all that needs `x`."""
+    return node_of(x).meta.get(READERS) == 1
 
 
 def replaced_operator() -> Any:

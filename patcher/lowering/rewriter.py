@@ -29,6 +29,7 @@ _NEED_PLAIN_STRIDES = {
     aten.view_as_complex,
     aten._unsafe_view,
 }
+READERS = "readers"  # in a new node's meta: how many the nodes have that it stands for
 ACTIVE: ContextVar["Rewriter"] = ContextVar("rewriter")
 
 
@@ -52,7 +53,9 @@ class Rewriter(Recorder):
                 for node in self.source.live_nodes():
                     self.origin = origin_of(node)
                     args, kwargs = map_leaves(Node, copies.__getitem__, (node.args, node.kwargs))
-                    copies[node] = self.visit(node, args, kwargs)
+                    copy = copies[node] = self.visit(node, args, kwargs)
+                    if isinstance(copy, Node):
+                        copy.meta[READERS] = copy.meta.get(READERS, 0) + len(node.users)
         finally:
             ACTIVE.reset(token)
         self.builder.graph.output([copies[node] for node in self.source.outputs])

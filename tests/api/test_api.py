@@ -149,7 +149,7 @@ class Restless(Net):
         self.log.append(random.random() + np.random.rand() + torch.rand(1))
         self.cache = x.mul_(2)
         y = super().forward(x, mask)
-        return y.nonzero() if self.fails else y
+        return y.unique() if self.fails else y
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -128,3 +128,34 @@ def test_a_fusion_that_declines_says_why(model, reason):
     patches = patcher.patch(model, torch.randn(1, 2, 5, 4)).report.patches
     (declined,) = (patch for patch in patches if patch.name == "not_fused")
     assert reason in declined.why
+
+
+class Scaled(nn.Module):
+    def __init__(self, layer, compute):
+        super().__init__()
+        self.layer, self.compute = layer, compute
+
+    def forward(self, x):
+        return self.compute(self.layer, x)
+
+
+GAIN, BIAS = fixed(4, 1, 1) + 3, fixed(1, 4, 1, 1)
+FOLDS = {
+    "a frozen norm": (nn.Conv2d(4, 4, 3), lambda f, x: (f(x) * GAIN + BIAS).relu(), 0),
+    "from a constant": (nn.ConvTranspose2d(4, 4, 2), lambda f, x: BIAS - f(x) / GAIN, 0),
+    "a layer scale": (nn.Linear(4, 4), lambda f, x: f(x) * GAIN.flatten(), 0),
+    "before padding": (nn.Conv2d(4, 4, 3, padding=(1, 2), groups=4), lambda f, x: f(x * 2 + 1), 0),
+    "far from the padding": (nn.Conv2d(4, 4, 3, padding=1), lambda f, x: f(x + 50), 1),
+    "along the width": (nn.Conv2d(4, 4, 1), lambda f, x: f(x) * GAIN.flatten(), 1),
+    "to more channels": (nn.Conv2d(4, 1, 1), lambda f, x: f(x) * GAIN, 1),
+    "to a larger map": (nn.Conv2d(4, 4, 4), lambda f, x: f(x) + GAIN.flatten(), 1),
+    "read twice": (nn.Conv2d(4, 4, 1), lambda f, x: ((y := f(x)) * GAIN, y), 1),
+}
+
+
+@pytest.mark.parametrize("name", FOLDS)
+def test_gains_and_biases_go_into_the_weights(name, converts):
+    layer, compute, left = FOLDS[name]
+    layers = converts(Scaled(layer, compute), torch.randn(1, 4, 4, 4)).layers
+    assert layers.count("BinaryOp") == left
+    assert sum(kind.startswith(("Conv", "Deconv", "Gemm", "Inner")) for kind in layers) == 1

@@ -2,8 +2,6 @@
 
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,13 +36,6 @@ int main() {
     BODY
 }
 """
-
-
-@pytest.fixture(scope="session")
-def ncnn_dir():
-    script = Path(__file__).parents[2] / "scripts" / "build_ncnn"
-    environment = {**os.environ, "PYTHON": sys.executable}
-    return subprocess.check_output(script, env=environment, text=True).strip()
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @reads("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+    has_weights = is_known(b) and b.ndim == 2 and b.is_floating_point()
+    return linear(a, b.T) if has_weights else a @ b
 
 
 @reads("Gemm")
