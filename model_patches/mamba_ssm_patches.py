@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -136,6 +137,44 @@ def mamba2_block(
     else:
         y = gated_norm(y, rmsnorm_weight, None, z, rmsnorm_eps, width // ngroups, norm_before_gate)
     return y if outproj_weight is None else F.linear(y, outproj_weight, outproj_bias)
+
+
+@module_patch(
+    f"{_TRITON}.mamba3.mamba3_siso_combined:mamba3_siso_combined", why=_KERNEL, kernel=True
+)
+def mamba3_scan(
+    Q: Tensor,
+    K: Tensor,
+    V: Tensor,
+    ADT: Tensor,
+    DT: Tensor,
+    Trap: Tensor,
+    Q_bias: Tensor,
+    K_bias: Tensor,
+    Angles: Tensor,
+    D: Tensor | None = None,
+    Z: Tensor | None = None,
+    chunk_size: int = 64,
+    **streaming: Any,
+) -> Any:
+    """A step's input enters the state in two parts, now and at the next step. Here both enter
+    now, which makes it Mamba-2's scan, and the output takes the second part back."""
+    if _any_set(streaming):
+        return NotImplemented
+    turns = (Angles.tanh() * math.pi * DT.mT[..., None]).cumsum(1)
+    turns = F.pad(turns, (0, Q.shape[-1] // 2 - turns.shape[-1]))
+
+    def rotated(x: Tensor, bias: Tensor) -> Tensor:
+        x = x.repeat_interleave(len(bias) // x.shape[2], 2) + bias
+        even, odd, cos, sin = x[..., ::2], x[..., 1::2], turns.cos(), turns.sin()
+        return torch.cat([even * cos - odd * sin, even * sin + odd * cos], -1)
+
+    q, k, now = rotated(Q, Q_bias), rotated(K, K_bias), Trap.sigmoid() * DT
+    later, decay = F.pad(DT - now, (-1, 1)), (-ADT).clamp(min=1e-12)
+    x = V * ((now + later) / decay).mT[..., None]
+    y = mamba2_scan(x, decay.mT, -torch.ones(len(K_bias)), k, q, chunk_size)
+    y = y + V * ((0 if D is None else D) - later.mT * (q * k).sum(-1))[..., None]
+    return y if Z is None else y * F.silu(Z)
 
 
 @module_patch(f"{_TRITON}.layernorm_gated:rmsnorm_fn", why=_KERNEL, kernel=True)

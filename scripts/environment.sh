@@ -21,3 +21,9 @@ use_full_environment() {
     # As pip does for a wheel. Without it, PYTHONDONTWRITEBYTECODE makes each child process compile.
     python -m compileall -q patcher model_patches
 }
+
+# `use_python FOLDER VERSION PIP_ARGUMENTS...` installs into that Python, from conda-forge.
+use_python() {
+    [[ -x $1/bin/python ]] || micromamba create --quiet --yes --prefix "$(realpath -m "$1")" -c conda-forge "python=$2"
+    uv pip install --quiet --python "$1/bin/python" "${@:3}"
+}

@@ -36,8 +36,8 @@ These hold throughout:
 
 - ncnn computes in float32. Integers are exact up to 16,777,216. Narrow ones wrap only at a cast.
 - Division by zero gives NaN, where PyTorch gives infinity.
-- Results whose size depends on values (`nonzero`, `unique`, boolean indexing) cannot reach an
-  output of a PyTorch model. Neither can matrix factorisations.
+- A result whose size follows values is [padded](detection.md#sizes-that-follow-values).
+  `unique` converts only from ONNX files, and matrix factorisations do not convert.
 - Uniform and normal random numbers become inputs that the loader draws."""
 
 ONNX_INTRODUCTION = """\

@@ -1,9 +1,10 @@
 """Runs the examples in the docs, in order, in a folder of their own for each page.
 
-A block whose first line is `# name.ext` is a file. Other Python blocks and `sh` blocks are run, and
-a `text` block must be part of what they printed.
+A block whose first line is `# name.ext` or `// name.ext` is a file. Other Python blocks and `sh`
+blocks are run, and a `text` block must be part of what they printed.
 """
 
+import os
 import re
 import shlex
 import shutil
@@ -16,18 +17,21 @@ import generate_docs
 import pnnx
 import pytest
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROGRAMS = {"python": sys.executable, "pnnx": pnnx.EXEC_PATH}
 
 
 def run_line(line, cli):
-    program, *words = shlex.split(line, comments=True)
+    program, *words = shlex.split(os.path.expandvars(line), comments=True)
     if program == "pnnx-patcher":
         return cli(*words, status=int(line.endswith("# exits with 1"))).stdout
-    return subprocess.check_output([PROGRAMS[program], *words], text=True)
+    return subprocess.check_output([PROGRAMS.get(program, program), *words], text=True)
+
+
+def as_case(page):
+    marker = pytest.mark.cpp if "```cmake" in page.read_text() else pytest.mark.slow
+    return pytest.param(page, id=page.name, marks=marker)
 
 
 def anchors(page):
@@ -36,14 +40,16 @@ def anchors(page):
 
 
 @pytest.mark.filterwarnings(r"ignore:.*input-changed")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, cli, own_patches, monkeypatch):
+@pytest.mark.parametrize("page", [*map(as_case, PAGES)])
+def test_a_page(page, cli, own_patches, monkeypatch, request):
+    if request.node.get_closest_marker("cpp"):
+        monkeypatch.setenv("NCNN_DIR", request.getfixturevalue("ncnn_dir"))
     text, printed, script = page.read_text(), "", ModuleType("page")
     shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setitem(sys.modules, "page", script)
     sys.path.insert(0, str(Path.cwd()))
     for language, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text):
-        if name := re.match(r"# (\S+\.\w+)\n", block):
+        if name := re.match(r"(?:#|//) (\S+\.\w+)\n", block):
             Path(name[1]).write_text(block)
         elif language == "python":
             exec(block, vars(script))

@@ -1,7 +1,8 @@
 """Puts the model's own arguments and results around a module of flat tensors."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -126,6 +127,12 @@ class PatchedModel(nn.Module):
         outputs = self.flat(*own, *self._extras.inputs_beside(own))
         self._extras.take(outputs if isinstance(outputs, tuple) else (outputs,))
         return self._adapter.restore(self._extras.cut(outputs))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A graph cannot be pickled, so a script that saves pnnx's result gets its own model."""
+        if self._at_other_sizes is None:
+            return super().__reduce_ex__(protocol)
+        return copy.copy, (self._at_other_sizes,)
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:

@@ -1,4 +1,4 @@
-"""The scan forms on one thread, beside a loop unrolled by stock pnnx and an ONNX Loop."""
+"""The chunked scan on one thread, beside two forms through stock pnnx and an ONNX Loop."""
 
 import json
 import sys
@@ -14,6 +14,7 @@ from measuring import in_child, median_seconds, ncnn_runner, print_table
 
 SHAPES = ((672, 4, 8, 196), (672, 4, 16, 784))  # D, G, N, L
 FORMS = ("chunked", "pairwise", "unrolled")
+CHUNK = 14  # of the pairwise form, which divides both lengths
 
 
 def inputs_for(channels: int, groups: int, states: int, length: int) -> list[np.ndarray]:
@@ -34,8 +35,8 @@ def write_files(folder: Path, shape: tuple[int, ...]) -> None:
     A = -torch.arange(1.0, states + 1).repeat(channels, 1)
     D, bias = torch.rand(channels), torch.rand(channels) * 4 - 5
 
-    def scan(method: str, u: Any, delta: Any, B: Any, C: Any) -> Any:
-        return patcher.selective_scan(u, delta, A, B, C, D, None, bias, True, method=method)
+    def chunked(u: Any, delta: Any, B: Any, C: Any) -> Any:
+        return patcher.selective_scan(u, delta, A, B, C, D, None, bias, True)
 
     def terms(u: Any, delta: Any) -> tuple[Any, Any, Any]:
         dt = F.softplus(delta + bias[:, None])
@@ -49,6 +50,20 @@ def write_files(folder: Path, shape: tuple[int, ...]) -> None:
             state = decay[..., t] * state + drive[..., t]
             y.append((state * C[0, :, None, :, t]).sum(-1))
         return torch.stack(y, -1).reshape(u.shape) + D[:, None] * u
+
+    def pairwise(u: Any, delta: Any, B: Any, C: Any) -> Any:
+        """A chunk at a time, which stays in the cache. `method="pairwise"` takes all at once."""
+        x, dt, rates = terms(u, delta)
+        is_earlier, state, y = torch.ones(1, CHUNK, CHUNK).tril(), 0, []
+        for part in (slice(t, t + CHUNK) for t in range(0, shape[-1], CHUNK)):
+            so_far = (dt[..., part] * rates[..., None]).cumsum(3)
+            drive = (x[..., part] * B[0, :, None, :, part]).reshape(-1, 1, CHUNK)
+            between = so_far.reshape(-1, CHUNK, 1) - so_far.reshape(-1, 1, CHUNK)
+            own = (between.clamp(max=0).exp() * is_earlier * drive).sum(2)
+            h = own.reshape(groups, -1, states, CHUNK) + so_far.exp() * state
+            state = h[..., -1:]
+            y.append((h * C[0, :, None, :, part]).sum(2))
+        return torch.cat(y, 2).reshape(u.shape) + D[:, None] * u
 
     def loop(
         x: torch.Tensor, dt: torch.Tensor, rates: torch.Tensor, B: torch.Tensor, C: torch.Tensor
@@ -69,9 +84,9 @@ def write_files(folder: Path, shape: tuple[int, ...]) -> None:
         return scripted(x, dt, rates.mT.contiguous(), B, C).reshape(u.shape) + D[:, None] * u
 
     inputs = tuple(map(torch.from_numpy, inputs_for(*shape)))
-    for method in FORMS[:2]:
-        patcher.export(Fn(partial(scan, method)), folder / f"{method}.pt", inputs, fp16=False)
-    export_with_pnnx(Fn(unrolled), folder / "unrolled.pt", inputs, None)
+    patcher.export(Fn(chunked), folder / "chunked.pt", inputs, fp16=False)
+    for form in (pairwise, unrolled):
+        export_with_pnnx(Fn(form), folder / f"{form.__name__}.pt", inputs, None)
     for stem in FORMS:
         expected = judge.reference(Fn(unrolled), inputs)
         judge.compare(expected, judge.run_ncnn(folder / stem, inputs, 1))

@@ -105,6 +105,53 @@ def test_mamba2_fused_block_against_transformers(library, tmp_path):
     assert_like(tmp_path, model, block, torch.randn(1, 50, 8))
 
 
+def test_mamba3_against_its_recurrence(library, tmp_path):
+    name = "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined"
+    kernels, skip = library(name, mamba3_siso_combined=needs_a_gpu), fixed(2)
+    q_bias, k_bias = fixed(2, 2, 4)
+
+    def model(q, k, v, steps, angles):
+        rate, dt, trap = -F.softplus(steps[0]), F.softplus(steps[1]), steps[2]
+        terms = rate * dt, dt, trap, q_bias, k_bias, angles
+        return kernels.mamba3_siso_combined(q, k, v, *terms, D=skip, Z=v, Input_States=None)
+
+    def plain(q, k, v, steps, angles):
+        rate, dt, share = -F.softplus(steps[0, 0]), F.softplus(steps[1, 0]), steps[2, 0].sigmoid()
+        phase = F.pad((angles[0].tanh() * torch.pi * dt.T[..., None]).cumsum(0), (0, 1))
+        q, k = (
+            torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (2, 2))) * (1j * phase).exp())
+            for x in (q[0] + q_bias, k[0] + k_bias)
+        )
+        state, last, y = 0, 0, []
+        for t in range(len(q)):
+            decay, step, now = (x[:, t, None, None] for x in ((rate * dt).exp(), dt, share))
+            new = v[0, t, :, :, None] * k[t].flatten(1)[:, None]
+            state, last = decay * (state + (1 - now) * step * last) + now * step * new, new
+            y.append((state * q[t].flatten(1)[:, None]).sum(-1) + skip[:, None] * v[0, t])
+        return torch.stack(y)[None] * F.silu(v)
+
+    shapes = (1, 40, 1, 4), (1, 40, 1, 4), (1, 40, 2, 3), (3, 1, 2, 40), (1, 40, 2, 1)
+    assert_like(tmp_path, model, plain, *(torch.randn(shape) / 2 for shape in shapes))
+
+
+def test_a_kernel_that_a_module_keeps_and_a_file_borrows(library, tmp_path):
+    def kernel(u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False):
+        needs_a_gpu()
+
+    kernel.__module__ = name = "mamba_ssm.ops.selective_scan_interface"
+    library(name, selective_scan_fn=kernel)
+    library("unet.models.vmamba", selective_scan_fn=kernel)
+
+    class Block(torch.nn.Module):
+        def forward(self, u, delta, B, C):
+            return self.scan(u, delta, A, B, C, D, None, BIAS, True)
+
+    model = Block().eval()
+    model.scan = kernel
+    assert_like(tmp_path, model, expected, *operands())
+    assert model.scan is kernel
+
+
 def test_vmamba_in_any_package(library, tmp_path):
     kernels = library("my_project.models.csms6s", selective_scan_fn=needs_a_gpu)
 

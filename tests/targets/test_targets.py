@@ -54,6 +54,13 @@ def test_each_runtime_has_its_formula_and_its_consequence(cli):
     assert "has the limit" in cli("check", "net.pt", "--limit", "width=1", status=2).stderr
 
 
+def test_mnn_lays_depthwise_weights_out_by_channel(cli):
+    torch.jit.trace(nn.Conv2d(16, 16, 5, groups=16), torch.ones(1, 16, 5, 5)).save("net.pt")
+    limits = "--limit", "image_width=24", "--limit", "image_height=24"
+    shown = cli("check", "net.pt", "--target", "mnn-opencl", *limits).stdout
+    assert "a weight of [16, 1, 5, 5] needs an image of 25 x 4" in shown
+
+
 def test_operators_and_attributes_against_a_chip(cli):
     def model(x):
         y = nn.functional.pad(x.log(), (1, 1), "reflect")
