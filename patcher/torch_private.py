@@ -15,6 +15,9 @@ from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.jit._serialization import load as load_trace
+from torch.jit._trace import trace as stock_trace
+from torch.jit._trace import trace_module as stock_trace_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
@@ -23,14 +26,18 @@ from torch.utils._sympy import printers
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+# From torch 2.16 on, `torch.jit` no longer has public names for tracing and loading.
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
     "PythonPrinter",
     "enable_python_dispatcher",
+    "load_trace",
     "pytree",
     "size_functions",
+    "stock_trace",
+    "stock_trace_module",
     "without_modes",
 ]
 

@@ -29,9 +29,10 @@ from patcher.sources.source import Source
 from patcher.sources.spec import DEFAULT_TIMEOUT, ExportSpec, Normalization, Quantization
 from patcher.sources.subject import Subject
 from patcher.targets.profiles import find_targets
-from patcher.toolchain.emit import blob_inputs, stock_trace
+from patcher.toolchain.emit import blob_inputs
 from patcher.toolchain.pnnx_runner import SIDE_FILES, input_shape
 from patcher.toolchain.shown_sizes import shown_blobs
+from patcher.torch_private import stock_trace
 
 PathLike = str | os.PathLike[str]
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from patcher.pipeline.preparing import Lowered, Prepared
 from patcher.sources.arguments import Arguments
 from patcher.sources.structure import Structure, tensors_in
-from patcher.toolchain.emit import blob_inputs, quiet_torchscript, stock_trace, stock_trace_module
+from patcher.toolchain.emit import blob_inputs, quiet_torchscript
+from patcher.torch_private import stock_trace, stock_trace_module
 
 
 class _Nested(nn.Module):

@@ -44,7 +44,7 @@ def _replaced(*functions: Callable[..., Any]) -> Iterator[None]:
     names = (torch.jit, "trace"), (pnnx, "export"), (pnnx, "convert")
     with ExitStack() as undo:
         undo.callback(AS_STOCK.reset, AS_STOCK.set(True))
-        undo.enter_context(patch.object(torch.jit, "trace_module", _trace_module))
+        undo.enter_context(patch.object(torch.jit, "trace_module", _trace_module, create=True))
         # Ultralytics would replace pnnx with the older one that it pins.
         if "YOLO_AUTOINSTALL" not in os.environ:
             os.environ["YOLO_AUTOINSTALL"] = "false"
@@ -52,7 +52,7 @@ def _replaced(*functions: Callable[..., Any]) -> Iterator[None]:
         if checks := sys.modules.get("ultralytics.utils.checks"):
             undo.enter_context(patch.object(checks, "AUTOINSTALL", False, create=True))
         for (module, name), function in zip(names, functions, strict=True):
-            undo.enter_context(patch.object(module, name, function))
+            undo.enter_context(patch.object(module, name, function, create=True))
         yield
 
 

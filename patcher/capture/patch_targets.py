@@ -30,7 +30,8 @@ def modules_for(target: str, versions: str) -> list[str]:
 def is_borrowed(module_name: str, path: str) -> bool:
     """Whether a copied file only imports this name, which then is another library's function."""
     found = getattr(sys.modules.get(module_name), path, None)
-    return getattr(found, "__module__", module_name) != module_name
+    home = getattr(found, "__module__", module_name)
+    return home != module_name and _holds(sys.modules.get(home), path, found)
 
 
 def swap(module_name: str, path: str, wrap: Wrap, undo: ExitStack, model: nn.Module) -> bool:

@@ -66,7 +66,7 @@ def recorded_reads() -> Iterator[set[str]]:
     _install_hook()
     with ExitStack() as undo:
         for module, name in _NATIVE_READERS:
-            with suppress(ImportError):
+            with suppress(ImportError, AttributeError):
                 owner = import_module(module)
                 _replace(owner, name, _noting(getattr(owner, name)), undo)
         _recording.append(paths)

@@ -19,6 +19,7 @@ from patcher.plugins import MODULE_PATCHES, load_plugins
 from patcher.sources.inputshape import InputShape
 from patcher.sources.source import Source
 from patcher.sources.structure import Structure, tensors_in
+from patcher.torch_private import load_trace
 
 _ONNX_START = b"\x08"  # the tag of `ir_version`
 _NEEDS_CODE = (
@@ -54,7 +55,7 @@ def load_torch_file(path: Path) -> Source:
             warnings.simplefilter("ignore")  # TorchScript is deprecated
             if "archive_format" in members:
                 return Source(_load_exported(file, members), path.stem, path)
-            module = torch.jit.load(file, map_location="cpu")
+            module = load_trace(file, map_location="cpu")
     except Exception as error:
         hint = (
             "; for a custom operator, give customop=LIBRARY"

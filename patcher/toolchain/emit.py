@@ -23,11 +23,9 @@ from patcher.lowering.own_operators import (
     run_recurrent,
 )
 from patcher.toolchain.size_reader import SizeReader
+from patcher.torch_private import stock_trace
 
 aten = torch.ops.aten
-
-# Taken at import, because `wrapped` replaces the names.
-stock_trace, stock_trace_module = torch.jit.trace, torch.jit.trace_module
 
 _RESIZE_MODES = {
     aten.upsample_nearest2d.vec: "nearest",

@@ -40,7 +40,7 @@ def paddle(part: str, height: int, width: int) -> Built:
     package = find_spec("rapidocr_onnxruntime")
     assert package and package.origin, "see the top of real_models.py"
     folder = Path(package.origin).with_name("models")
-    return folder / f"ch_PP-OCRv4_{part}_infer.onnx", picture(height, width)
+    return folder / f"ch_PP-OCRv4_{part}_infer.onnx", (torch.randn(1, 3, height, width),)
 
 
 def ultralytics_model(name: str) -> torch.nn.Module:

@@ -13,6 +13,7 @@ from torch import nn
 from torchvision.ops import DeformConv2d
 
 import patcher
+from patcher.torch_private import load_trace, stock_trace
 
 
 class Pair(nn.Module):
@@ -28,8 +29,7 @@ def pair():
 
 
 def reloaded(traced):
-    torch.jit.save(traced, file := io.BytesIO())
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    return load_trace(io.BytesIO(traced.save_to_buffer()))
 
 
 def test_a_saved_trace_takes_lists_and_returns_dicts():
@@ -78,7 +78,7 @@ def test_a_file_with_a_list_input_and_a_deformable_convolution(cli):
             return self.conv(*both)
 
     model, both = Block().eval(), [torch.randn(1, 2, 6, 6), torch.randn(1, 18, 4, 4)]
-    torch.jit.trace(model, (both,)).save("net.pt")
+    stock_trace(model, (both,)).save("net.pt")
     cli("convert", "net.pt", "fp16=0")
     (got,) = patcher.load("net")(*both).values()
     torch.testing.assert_close(torch.from_numpy(got), model(both), atol=1e-4, rtol=0)
@@ -96,7 +96,9 @@ def test_an_old_pnnx_is_one_clear_error(tmp_path):
 
 @pytest.mark.slow
 def test_a_console_that_lacks_the_models_letters(command, tmp_path):
-    source = "def build():\n    return lambda 图: 图.unique(), __import__('torch').ones(3)\n"
+    source = "import torch\nclass Net(torch.nn.Module):\n forward = lambda _, 图: 图.unique()\n"
     (tmp_path / "net.py").write_text(source, encoding="utf-8")
-    done = command("check", "net.py:build", status=1, env={"PYTHONIOENCODING": "cp1252"})
+    done = command(
+        "check", "net.py:Net", "inputshape=[3]", status=1, env={"PYTHONIOENCODING": "cp1252"}
+    )
     assert "error[unsupported-op]" in done.stdout and "Traceback" not in done.stderr

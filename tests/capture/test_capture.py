@@ -3,12 +3,14 @@
 import pytest
 import torch
 from torch import nn
+from torch.jit._freeze import freeze
+from torch.jit._script import script
 
 import patcher
 from patcher.graph.inference import infer
 from patcher.graph.sizes import Sizes
 from patcher.pipeline.loading import load_model_file
-from patcher.torch_private import storage_key
+from patcher.torch_private import stock_trace, storage_key
 
 
 class Inner(nn.Module):
@@ -48,12 +50,12 @@ def exported(model, x):
 
 KINDS = {
     "module": lambda model, x, folder: model,
-    "trace": from_file(lambda m, x, path: torch.jit.trace(m, x).save(path), ".pt"),
-    "script": from_file(lambda m, x, path: torch.jit.script(m).save(path), ".pt"),
+    "trace": from_file(lambda m, x, path: stock_trace(m, x).save(path), ".pt"),
+    "script": from_file(lambda m, x, path: script(m).save(path), ".pt"),
     "pt2": from_file(lambda m, x, path: torch.export.save(exported(m, x), path), ".pt2"),
 }
 OTHER_FORMS = {
-    "frozen": lambda model, x, folder: torch.jit.freeze(torch.jit.trace(model, x)),
+    "frozen": lambda model, x, folder: freeze(stock_trace(model, x)),
     "decomposed": lambda model, x, folder: exported(model, x).run_decompositions(),
 }
 
@@ -119,12 +121,12 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 
 
 def test_functions_custom_operators_and_scripted_parts(converts):
-    scripted = torch.jit.script(Inner(True).eval())
+    scripted = script(Inner(True).eval())
     converts(lambda x: RoundThrough.apply(x) + scripted(twice(x)).sum(), torch.randn(1, 3, 9))
 
 
 def test_a_trace_in_training_mode_is_a_finding(refused):
-    traced = torch.jit.trace(nn.Dropout(), torch.randn(9), check_trace=False)
+    traced = stock_trace(nn.Dropout(), torch.randn(9), check_trace=False)
     assert "training mode" in refused(traced, torch.randn(9))[0].why
 
 

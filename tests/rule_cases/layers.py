@@ -1,8 +1,9 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import roi_align
 
-from rule_cases.kit import IMAGE, INF, X, aten, bools, case, fixed, frozen, signed, whole
+from rule_cases.kit import IMAGE, INF, X, aten, bools, case, fixed, frozen, positive, signed, whole
 
 case(
     "matmul linear add_product",
@@ -227,3 +228,20 @@ case(
     signed(1, 3, 4),
 )
 case("rnn", lambda x: _rnn(x[:, :1]), X)
+case(
+    "inverse determinant solve",
+    lambda a, b: (
+        torch.linalg.inv(m := a + 9 * torch.eye(3).roll(1, 0)),
+        torch.linalg.det(m),
+        torch.linalg.solve(m, b),
+    ),
+    *(signed(2, 3, 3), signed(2, 3, 2)),
+)
+case(
+    "roi_align",
+    lambda x, at: [
+        roi_align(x, [torch.cat([at, at + at.flip(0)], 1)], 3, 0.9, samples, aligned)
+        for samples, aligned in ((2, False), (-1, True))
+    ],
+    *(signed(1, 3, 9, 11), positive(4, 2)),
+)
