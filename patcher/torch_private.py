@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context
 from torch._guards import Source
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
@@ -63,15 +65,15 @@ def whole_operators() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def announce_export(exporting: bool = True) -> Iterator[None]:
+def announce_export() -> AbstractContextManager[None]:
     """Makes `torch.compiler.is_exporting()` true: libraries then avoid branching on values."""
-    flags = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
-    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = exporting
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = flags
+    return _compiling_state_context()
+
+
+def deny_export() -> AbstractContextManager[Any]:
+    """Undoes that for a while, wherever this release of torch keeps it."""
+    flags = dict.fromkeys(("_is_compiling_flag", "_is_exporting_flag", "_SESSIONS_ACTIVE"), False)
+    return mock.patch.multiple(torch.compiler, create=True, **flags)  # type: ignore[call-overload]
 
 
 @contextmanager

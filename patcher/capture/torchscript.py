@@ -20,7 +20,7 @@ from patcher.capture.size_numbers import ON_NUMBERS
 from patcher.graph.ir import leaves
 from patcher.graph.types import SYMBOLIC
 from patcher.report.findings import Origin
-from patcher.torch_private import FakeTensor, announce_export, inlined_graph, parse_schema
+from patcher.torch_private import FakeTensor, deny_export, inlined_graph, parse_schema
 
 _FRAME = re.compile(r'^(.+)\((\d+)\): |^  File "(.+)", line (\d+)', re.MULTILINE)
 
@@ -67,7 +67,7 @@ def _replacing(run: Callable[..., Any], locator: Locator) -> Callable[..., Any]:
     def call(script: Any, *args: Any, **kwargs: Any) -> Any:
         graph = _replayable_graph(script)
         if graph is None:
-            with announce_export(False):  # torch would otherwise call the Python source, wrongly
+            with deny_export():  # torch would otherwise call the Python source, wrongly
                 return run(script, *args, **kwargs)
         args = (script.owner, *args) if isinstance(script, torch.ScriptMethod) else args
         declared = script.schema.arguments[len(args) :]

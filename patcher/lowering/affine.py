@@ -10,6 +10,7 @@ from torch import Tensor
 from patcher.lowering.operands import (
     is_constant,
     is_read_once,
+    is_table,
     made_by,
     node_of,
     upstream,
@@ -69,8 +70,8 @@ def into_the_layer_before(op: Any, a: Any, b: Any) -> Any:
     rows = int(layer in _TRANSPOSED)
     if weight.shape[rows] != y.shape[channels]:
         return NotImplemented
-    if layer is aten.linear.default and is_scaled and len(gain) == 1:
-        return NotImplemented  # a head may share its weights with the embeddings
+    if is_scaled and is_table(weight):
+        raise NotFused("a gain stays a layer, as the weights before it are the embeddings too")
     if not is_read_once(y):
         raise NotFused("a gain or a bias stays a layer, as its operand has other readers")
     if is_scaled:

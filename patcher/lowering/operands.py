@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.errors import Unsupported
-from patcher.graph.ir import leaves, type_of
+from patcher.graph.ir import constant_of, leaves, type_of
 from patcher.graph.sizes import expression_of, is_fixed, is_one
 from patcher.graph.types import TensorType
 from patcher.lowering.rewriter import ACTIVE, READERS
@@ -48,6 +48,13 @@ def made_by(x: Any, *ops: Any) -> tuple[Any, ...] | None:
 def is_read_once(x: Tensor) -> bool:
     """Whether the call being replaced is all that needs `x`."""
     return node_of(x).meta.get(READERS) == 1
+
+
+def is_table(weight: Tensor) -> bool:
+    """Whether the model also looks up rows in these values."""
+    graph = ACTIVE.get().source.graph
+    lookups = graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)
+    return any(torch.equal(constant_of(node.args[0]), weight) for node in lookups)  # type: ignore[arg-type]
 
 
 def replaced_operator() -> Any:

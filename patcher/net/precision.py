@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from patcher.net.kinds import SOURCES, Shapes, multiply_adds
+from patcher.net.kinds import SOURCES, Shapes, is_product, multiply_adds
 from patcher.net.layers import Layer
 from patcher.net.masks import floor_masks
 from patcher.net.net import Net, fed_through
@@ -82,7 +82,7 @@ class Precision:
         forms = {name: form.layers for name, form in self.quantized.items()}
         parts = {x.name for name in forms.keys() & self.in_fp32.keys() for x in forms[name]}
         net = floor_masks(net.rewritten(lambda x: forms.get(x.name, [x])), self.in_fp32)
-        masked = _with_feeders(net, parts.union(self.in_fp32))
+        masked = _with_feeders(net, _with_steps_between(net, parts.union(self.in_fp32)))
 
         def change(layer: Layer) -> list[Layer]:
             is_feeder = layer.name in masked and layer.name not in self.in_fp32
@@ -115,6 +115,21 @@ def may_use_fp16(layer: Layer) -> bool:
 
 def _is_fp32(writer: Layer, masked: set[str]) -> bool:
     return writer.name in masked or writer.kind in ("Embed", "Input")
+
+
+def _with_steps_between(net: Net, kept: set[str]) -> set[str]:
+    """A cheap layer between two that are in fp32 costs less in fp32 than two casts do."""
+    leading = set(kept)
+    for layer in reversed(net.layers):
+        if not is_product(layer) and any(x.name in leading for x in net.readers_of(layer)):
+            leading.add(layer.name)
+    masked = set(kept)
+    for layer in (layer for layer in net if layer.name in leading):
+        writers = [net.writers[blob] for blob in layer.inputs]
+        computed = [writer.name for writer in writers if writer.kind not in SOURCES]
+        if computed and masked.issuperset(computed):
+            masked.add(layer.name)
+    return masked
 
 
 def _with_feeders(net: Net, kept: set[str]) -> set[str]:

@@ -96,7 +96,10 @@ class GraphJudge:
 
         def ask() -> NearTies | None:
             ties = NearTies(self._program, self._near_tie_nodes, inputs, tolerance)
-            differences = compare_all(expected, ties.own.outputs, _SAME_IN_TORCH, floors)
+            own = ties.own.outputs
+            if all(map(fits, expected, own)):
+                own = ties.in_order_of(expected, [_scale_by_element(x, 0, None) for x in expected])
+            differences = compare_all(expected, own, _SAME_IN_TORCH, floors)
             return ties if all(each.passes for each in differences) else None
 
         return self._once(tolerance, inputs, ask)

@@ -66,7 +66,9 @@ class NearTies:
         read = {x for node in later for x in node.all_input_nodes} | set(program.outputs)
         self._given = dict(values_of(program, inputs, read - later))
         self._nodes = [node for node in live if node in later or node in self._given]
-        self._is_filtered = any(node.meta.get("has_padding") for node in later)
+        self._is_filtered = any(
+            user.meta.get("has_padding") for node in later for user in node.users
+        )
         self.follows = [output in later for output in program.outputs]
         self.own = self._answer({})
         self._has_rows = self.own.keys is not None and self.own.keys.shape[-1] > 1
@@ -82,6 +84,13 @@ class NearTies:
         if self._has_rows:
             self._reorder(nearest, actual, scales)
         return nearest
+
+    def in_order_of(self, outputs: Results, scales: Results) -> list[np.ndarray]:
+        """The graph's own answer, with its rows of near-equal keys in the order that these have."""
+        own = [x.copy() for x in self.own.outputs]
+        if self._has_rows:
+            self._reorder(own, outputs, scales)
+        return own
 
     @cached_property
     def _others(self) -> list[Answer]:
@@ -198,6 +207,7 @@ class NearTies:
         is_free[np.unique(np.c_[pool, keys], axis=0, return_index=True)[1]] = is_free[:count] = True
         is_right = (gaps_of(pool[:count], got) <= self._tolerance * scale).all(1)
         is_free[:count] &= ~is_right
+        best[is_right] = pool[:count][is_right]  # the graph may break a tie unlike the model
         for row in np.flatnonzero(~is_right):
             near = np.flatnonzero(is_free & (gaps_of(keys, keys[row]) <= self._reach))
             errors = (gaps_of(pool[near], got[row]) / scale[row]).max(1)

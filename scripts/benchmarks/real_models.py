@@ -51,8 +51,11 @@ def ultralytics_model(name: str) -> torch.nn.Module:
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
             norm.momentum = 1.0
+            norm.weight.data.fill_(0.3)  # or the random layers magnify every rounding
     with torch.no_grad():
         model.train()(torch.rand(2, 3, 320, 320))
+    if name == "yolo26n":
+        model.end2end = True
     model.eval().fuse(verbose=False)
     model.model[-1].export, model.model[-1].format = True, "torchscript"
     return model
