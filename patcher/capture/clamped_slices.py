@@ -1,7 +1,8 @@
 """Keeps a slice such as `x[:, :64]` right when the examples lie on either side of its bound.
 
 PyTorch asks which side the size is on, and drops a slice that takes everything. Here the bound
-becomes `min(64, size)`, which asks nothing.
+becomes `min(64, size)`, which asks nothing. An index such as `x[:, size // 2]`, which PyTorch would
+fix, becomes a slice too.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,6 +44,8 @@ class ClampedSlices(TorchFunctionMode):
                 if start is not item.start or stop is not item.stop:
                     x = aten.slice.Tensor(x, dim, start, stop, item.step or 1)
                     items[place], is_changed = slice(None), True
+            elif isinstance(item, torch.SymInt) and not is_fixed(item) and dim < x.ndim:
+                x, items[place], is_changed = x.narrow(dim, item, 1), 0, True
             dim += _axes_taken(item)
         return x, tuple(items) if is_changed else index
 

@@ -69,6 +69,7 @@ class NearTies:
         self._is_filtered = any(
             user.meta.get("has_padding") for node in later for user in node.users
         )
+        self._key_place: int | None = None  # after a filter such as nms, only an output has them
         self.follows = [output in later for output in program.outputs]
         self.own = self._answer({})
         self._has_rows = self.own.keys is not None and self.own.keys.shape[-1] > 1
@@ -128,8 +129,10 @@ class NearTies:
         is_reordered = any(family_of(node) in _ORDERINGS for node in changed)
         found = {node: x for node, x in run_nodes(self._nodes, compute) if node in wanted}
         outputs = [_as_array(found[node]) for node in self._program.outputs]
-        if keys is not None and self._is_filtered:  # as by nms, so only an output has the keys
-            keys = next(filter(_is_ranking, outputs), keys)
+        if keys is not None and self._is_filtered and not changed:
+            self._key_place = next((n for n, x in enumerate(outputs) if _is_ranking(x)), None)
+        if self._key_place is not None:
+            keys = outputs[self._key_place]
         return Answer(outputs, keys, is_reordered)
 
     def _slack(self, x: Tensor) -> float:

@@ -44,6 +44,7 @@ FUNCTIONS = {
     "table slice": lambda x: x + fixed(1, 40, 6)[:, : x.shape[1]],
     "mean of a table slice": lambda x: x[:, 1:].sum(1) + fixed(40, 6)[: x[:, 1:].shape[1]].mean(0),
     "slices": lambda x: (x[:, 2:], x[:, :-1], x[:, -1], x[:, 1::2], x.flip(1), x.roll(1, 1)),
+    "sizes as indices": lambda x: (x[:, x.shape[1] // 2], x[0, -x.shape[1] // 3, 1:]),
     "size as a number": lambda x: (x.std(1), x / x.shape[1] ** 0.5, x * x.numel()),
     "int and len": lambda x: x + torch.arange(int(x.shape[1]))[:, None] / len(x[0]),
     "padding": lambda x: [F.pad(x.mT, (1, x.shape[1] % 3), m) for m in ("constant", "reflect")],
