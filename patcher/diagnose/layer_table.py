@@ -55,7 +55,7 @@ def _origins(steps: Sequence[Step], matches: Matches) -> dict[str, Origin]:
         # A fused layer also does the work of the calls before its own that have no layer.
         pending = [node for key in step.outputs for node in matches.by_value[key][1][:1]]
         own = []
-        while pending and step.kind != "Split":
+        while pending and step.kind not in ("Split", "MemoryData"):
             if (node := pending.pop()) not in claimed and node.op != "get_attr":
                 claimed.add(node)
                 own.append(node)

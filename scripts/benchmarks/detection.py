@@ -12,7 +12,6 @@ from measuring import print_table  # isort: skip
 
 import torch
 from detectors import MAKERS, SIDE, detector
-from torchvision.ops import box_iou
 
 import patcher
 
@@ -26,7 +25,7 @@ def measured(name: str, folder: Path) -> tuple[Any, ...]:
     found = map(torch.from_numpy, patcher.load(folder / "m")(unseen).values())
     got = dict(zip(wanted, found, strict=True))
     is_same = (
-        (box_iou(wanted["boxes"], got["boxes"]) > 0.99)
+        ((wanted["boxes"][:, None] - got["boxes"]).abs().amax(-1) < 0.1)
         & (wanted["labels"][:, None] == got["labels"])
         & ((wanted["scores"][:, None] - got["scores"]).abs() < 1e-3)
     )

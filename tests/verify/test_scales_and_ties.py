@@ -154,7 +154,7 @@ def test_pixels_and_labels_stay_in_fp16(tmp_path):
 
 def test_scores_beside_pixels_keep_their_precision(converts):
     def model(x):
-        scores = (F.linear(x, WEIGHTS[4:] * 1e-4, torch.ones(2)) - 1) * 1e4
+        scores = (F.linear(x, WEIGHTS[4:] * 1e-4, torch.ones(2)).relu() - 1) * 1e4
         return torch.cat([head(x)[:, :4].sigmoid() * 640, scores.sigmoid()], 1)
 
     x = torch.randn(20, 16)
