@@ -40,6 +40,7 @@ def sized_with_tensors(x):
 
 
 FUNCTIONS = {
+    "a write to no place": lambda x: x.slice_scatter(x[..., 6::3], 2, 6, 6, 3) * 2,
     "positions": lambda x: F.dropout(x + PLACES(torch.arange(x.shape[1])), 0.5, False),
     "table slice": lambda x: x + fixed(1, 40, 6)[:, : x.shape[1]],
     "mean of a table slice": lambda x: x[:, 1:].sum(1) + fixed(40, 6)[: x[:, 1:].shape[1]].mean(0),

@@ -21,7 +21,7 @@ case(
 )
 case(
     "bitwise_not bitwise_and bitwise_or bitwise_xor",
-    lambda a, b, i: (~a, a & b, a | b, a ^ b, ~i, i & 7),
+    lambda a, b, i: (~a, a & b, a | b, a ^ b, ~i, i & 7, a & i),
     *(bools(5, 37), bools(5, 1), whole(-99, 99, 37)),
 )
 case("shift_left shift_right", lambda i: (i << 3, i >> 2), whole(-99, 99, 37))

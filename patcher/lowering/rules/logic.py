@@ -130,10 +130,13 @@ def logical_xor(a: Any, b: Any) -> Tensor:
     return (_truth(a) - _truth(b)).abs()
 
 
-@rule(aten.bitwise_and, aten.__and__, why=NO_LOGIC, limits="bools, or a mask of low bits")
+@rule(aten.bitwise_and, aten.__and__, why=NO_LOGIC, limits="a bool, or a mask of low bits")
 def bitwise_and(a: Any, b: Any) -> Tensor:
     if type(b) is int and b >= 0 and b & (b + 1) == 0:
         return a % (b + 1)
+    for flag, number in ((a, b), (b, a)):
+        if getattr(flag, "dtype", None) == torch.bool != result_type().dtype:
+            return flag * (number % 2)
     _require_bools()
     return logical_and(a, b)
 

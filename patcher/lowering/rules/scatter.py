@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patcher.errors import Unsupported
+from patcher.graph.sizes import is_empty
 from patcher.lowering.operands import (
     axis,
     is_constant,
@@ -182,6 +183,8 @@ def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
 def slice_scatter(
     x: Tensor, values: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
+    if is_empty(values.shape):
+        return x
     size, count = x.shape[dim], values.shape[dim]
     start, _ = slice_bounds(size, start, None)
     if step != 1:
