@@ -69,6 +69,25 @@ def dense_expert_modules(block: Any, hidden_states: Tensor) -> tuple[Tensor, Ten
     return y, logits.flatten(0, -2)
 
 
+_JETMOE = "transformers.models.jetmoe.modeling_jetmoe"
+
+
+@module_patch(f"{_JETMOE}:JetMoeTopKGating.forward", why=_WHY)
+def unsorted_routes(router: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
+    """The rows keep their order, and each one's expert stands in for the experts' sizes."""
+    logits = router.layer(hidden_states).float()
+    best, chosen = logits.topk(router.top_k)
+    rows = torch.arange(chosen.numel())
+    return rows, rows // router.top_k, best.softmax(-1).flatten(), chosen.reshape(-1, 1), logits
+
+
+@module_patch(f"{_JETMOE}:JetMoeParallelExperts.forward", why=_WHY)
+def dense_parallel_experts(experts: Any, inputs: Tensor, chosen: Tensor) -> Tensor:
+    return _mixture(
+        lambda i: F.linear(inputs, experts.weight[i]), experts.num_experts, chosen, torch.ones(1)
+    )
+
+
 @module_patch(
     "transformers.integrations.sdpa_attention:use_gqa_in_sdpa",
     why="ncnn's attention takes grouped heads, so their keys need not be repeated",

@@ -7,6 +7,7 @@ from typing import Any
 
 from patcher.errors import ExportError
 from patcher.net.passes import optimise
+from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.pipeline.blob_roles import with_initial_states
 from patcher.pipeline.generating import bundle_generator
 from patcher.pipeline.model_targets import check_targets_and_write_onnx
@@ -75,7 +76,8 @@ def _convert_entry(
     onnx_files = check_targets_and_write_onnx(
         built.prepared, targets, spec, folder, destinations.get(ONNX), report
     )
-    built = replace(built, net=optimise(with_initial_states(built.net, built.prepared.subject)))
+    net = keep_packing_in_reshapes(built.net, built.batched_inputs)
+    built = replace(built, net=optimise(with_initial_states(net, built.prepared.subject)))
     built = replace(
         built, net=ready_to_quantize(built) if spec.quantization else entry.in_float(built.net)
     )

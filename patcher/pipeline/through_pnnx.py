@@ -44,6 +44,11 @@ class Built:
             ready.subject, ready.captured, ready.program, trace=lambda: (self.traced, feed)
         )
 
+    @property
+    def batched_inputs(self) -> list[str]:
+        blobs = self.manifest().inputs
+        return [x.blob for x in blobs if x.batch_axis is not None and x.shape[x.batch_axis] != 1]
+
     def manifest(self, valid: ValidSizes | None = None) -> Manifest:
         ready, axes = self.prepared, pnnx_runner.batch_axes(self.folder)
         dtypes = [type_of(node).dtype for node in ready.program.inputs]

@@ -19,6 +19,7 @@ TINY = {
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 FAMILIES = {
     "Bert": ({}, {"SDPA", "LayerNorm", "Embed"}),
+    "JetMoe": ({"num_local_experts": 4, "kv_channels": 8}, {"SDPA", "RMSNorm"}),
     "Llama": ({}, {"SDPA", "RMSNorm", "Embed"}),
     "Mixtral": ({"num_local_experts": 4}, {"SDPA", "RMSNorm"}),
     "Qwen2Moe": ({**EXPERTS, "shared_expert_intermediate_size": 8}, {"SDPA", "RMSNorm"}),
