@@ -17,7 +17,7 @@ from patcher.capture.origins import type_name
 from patcher.graph.ir import leaves
 from patcher.graph.operators import written_tensors
 from patcher.report.findings import Finding
-from patcher.sources.subject import HALF_PRECISION
+from patcher.sources.half_models import HALF_PRECISION
 from patcher.torch_private import (
     DispatchMode,
     FakeTensor,

@@ -20,6 +20,7 @@ from patcher.shapes.repair import Freedom, find_fixes
 from patcher.sources.arguments import Call
 from patcher.sources.cutting import cut_short
 from patcher.sources.example_values import WIDEST_BOUND, example_values, resized
+from patcher.sources.half_models import HALF_PRECISION
 from patcher.sources.inputshape import DYNAMIC_ADVICE, InputShape
 from patcher.sources.media import Media, own_shape
 from patcher.sources.source import Source
@@ -110,7 +111,7 @@ def _traced_types(source: Source, count: int) -> Types | None:
 
 def _dtype(name: str | None) -> torch.dtype:
     dtype = getattr(torch, str(name))
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if dtype in HALF_PRECISION else dtype
 
 
 def _screen(subject: Subject, example: Sequence[Tensor], is_second: bool) -> None:

@@ -15,11 +15,10 @@ from patcher.graph.types import TensorType
 from patcher.report.findings import Finding, Origin
 from patcher.sources.arguments import Arguments
 from patcher.sources.extras import Extension, Extra, Padding
+from patcher.sources.half_models import HALF_PRECISION, HalfAsFloat
 from patcher.sources.media import Media
 from patcher.sources.spec import Normalization
 from patcher.sources.structure import tensors_in
-
-HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
 class ForeignModel(nn.Module, ABC):
@@ -66,6 +65,7 @@ class Subject:
         self.function: Callable[..., Any] = model
         owner = getattr(model, "__self__", model)
         self.root = owner if isinstance(owner, nn.Module) else nn.Module()
+        self._is_half = any(x.dtype in HALF_PRECISION for x in self.root.parameters())
         self.traced: tuple[TensorType, ...] | None = None  # what a file was traced with
         self.reference_notes: set[str] = set()
         self.extensions: tuple[Extension, ...] = ()
@@ -150,6 +150,8 @@ class Subject:
                 stack.enter_context(each.around_call([next(given) for _ in each.inputs]))
                 for each in self.extensions
             ]
+            if self._is_half:
+                stack.enter_context(HalfAsFloat())
             result = function(*args, **kwargs)
         return result, [tensor for outputs in extras for tensor in outputs]
 

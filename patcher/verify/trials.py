@@ -20,9 +20,10 @@ from patcher.graph.sizes import Binding
 from patcher.report.findings import Finding
 from patcher.report.progress import counting
 from patcher.shapes.diagnosis import diagnose
+from patcher.sources.half_models import HALF_PRECISION
 from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.structure import tensors_in
-from patcher.sources.subject import HALF_PRECISION, Subject, shapes_of
+from patcher.sources.subject import Subject, shapes_of
 from patcher.toolchain.process import survives
 from patcher.verify.fresh import (
     Spread,

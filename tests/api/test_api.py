@@ -179,6 +179,20 @@ def test_other_float_models_become_float32(dtype, tmp_path):
     assert json.loads((tmp_path / "m.patcher.json").read_text())["inputs"][0]["dtype"] == "float32"
 
 
+@pytest.mark.parametrize(
+    "cast", [lambda x: x.half(), lambda x: x.to(torch.half), lambda x: x.to(dtype=torch.half)]
+)
+def test_a_half_model_may_cast_its_own_input(cast, tmp_path):
+    class HalfInside(nn.Linear):
+        def forward(self, x):
+            return super().forward(cast(x)).float()
+
+    model, x = HalfInside(6, 4).half(), torch.randn(1, 6)
+    patcher.export(model, tmp_path / "m.pt", x)
+    got = torch.from_numpy(patcher.load(tmp_path / "m")(x)["output"])
+    torch.testing.assert_close(got, model(x), atol=5e-3, rtol=0)
+
+
 X = torch.zeros(2)
 
 
