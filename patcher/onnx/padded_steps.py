@@ -198,11 +198,15 @@ def _squeeze(call: _Call) -> Results:
 def _reshape(call: _Call) -> Results:
     """A padded axis may merge with those after it, or give them back."""
     x = as_tensor(call.inputs[0])
-    asked = _counts_in(as_list(call.inputs[1])) if len(call.inputs) > 1 else {}
+    sizes = as_list(call.inputs[1]) if len(call.inputs) > 1 else []
+    asked = _counts_in(sizes)
+    inferred = [n for n, size in enumerate(sizes) if n not in asked and is_fixed(size) and size < 0]
     (y,), counts = call.run(x), {}
     for axis, count in counts_of(x).items():
         outer, inner = math.prod(x.data.shape[:axis]), math.prod(x.data.shape[axis + 1 :])
         fitting = [n for n in range(y.ndim) if same_sizes([math.prod(y.shape[:n])], [outer])]
+        if is_one(count.bound):  # it would fit any axis of size 1
+            fitting = [n for n in fitting if n in asked or n in inferred] or fitting
         places = [n for n in fitting if n in asked] or fitting[-1:]
         _require(bool(places))
         place = places[0]
@@ -214,7 +218,7 @@ def _reshape(call: _Call) -> Results:
             elements = count.value * inner
             counts[place] = Count(elements // math.prod(y.shape[place + 1 :]), y.shape[place])
         is_free = len(call.inputs) == 1 or place in asked
-        _require(is_free or as_list(call.inputs[1])[place] in (0, -1))
+        _require(is_free or sizes[place] in (0, -1))
     _require(asked.keys() <= counts.keys() and len(counts) == len(counts_of(x)))
     return (padded(y, counts),)
 

@@ -96,3 +96,9 @@ def test_a_voice_whose_length_follows_its_durations(cli):
     assert first.shape == second.shape and np.abs(first - second).mean() > 1
     with pytest.raises(patcher.UsageError, match="what the examples need"):
         voice(durations + 9, [0])
+
+
+def test_a_selection_from_one_element_keeps_its_axis():
+    inputs = {"x": randn(1), "k": np.float32([1])}
+    file = File.computing(SELECT + "y = Reshape(p, column)", inputs, column=[-1, 1], **NUMBERS)
+    assert_same(file.replayed(*inputs.values()), file.expected(*inputs.values()))
