@@ -9,7 +9,7 @@ from patcher.net.kinds import SOURCES, Shapes, is_product, multiply_adds
 from patcher.net.layers import Layer
 from patcher.net.masks import floor_masks
 from patcher.net.net import Net, fed_through
-from patcher.net.requantizing import join_int8_convolutions
+from patcher.net.requantizing import is_int8, join_int8_convolutions
 from patcher.net.weights import Weight
 
 FEATURE_MASK = 31
@@ -110,7 +110,8 @@ def constant_in_fp32(name: str, values: np.ndarray) -> Layer:
 
 def may_use_fp16(layer: Layer) -> bool:
     """Whether the layer computes in fp16 under ncnn's default options, on ARM or on Vulkan."""
-    return layer.setting(FEATURE_MASK) in (0, FP32_SUMS) and layer.kind not in (*SOURCES, "Embed")
+    has_no_fp16_form = layer.kind in (*SOURCES, "Embed") or is_int8(layer)
+    return layer.setting(FEATURE_MASK) in (0, FP32_SUMS) and not has_no_fp16_form
 
 
 def _is_fp32(writer: Layer, masked: set[str]) -> bool:

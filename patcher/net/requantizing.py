@@ -20,7 +20,7 @@ def join_int8_convolutions(net: Net) -> Net:
 
     def change(layer: Layer) -> list[Layer]:
         readers = net.readers_of(layer)
-        if not (readers and _is_int8(layer) and _is_int8(readers[0])):
+        if not (readers and is_int8(layer) and is_int8(readers[0])):
             return [layer]
         settings = {**layer.settings, INT8_TERM: str(layer.setting(INT8_TERM) + _GIVES_INT8)}
         weights = *layer.weights, readers[0].weights[_INPUT_SCALE]
@@ -51,7 +51,7 @@ def _with_levellers_folded(net: Net) -> Net:
         if layer.name in folded:
             return []
         after = next(iter(net.readers_of(layer)), layer)
-        if not (_is_int8(layer) and is_foldable(layer) and after.name.endswith(_LEVELLED)):
+        if not (is_int8(layer) and is_foldable(layer) and after.name.endswith(_LEVELLED)):
             return [layer]
         factors, _, _, middle = (weight.values for weight in after.weights)
         if middle.any() and layer.setting(_ACTIVATION) == _LEAKY_RELU:
@@ -69,5 +69,5 @@ def _with_levellers_folded(net: Net) -> Net:
     return net.rewritten(change)
 
 
-def _is_int8(layer: Layer) -> bool:
+def is_int8(layer: Layer) -> bool:
     return layer.kind in CONVOLUTIONS and bool(layer.setting(INT8_TERM))

@@ -245,3 +245,14 @@ def test_large_channels_hide_no_small_ones():
     quality = Quality(1)
     quality.add("output", Kind.SIGNAL, boxes_and_scores, boxes_and_scores + 0.25)
     assert [figure.is_met for figure in quality.figures()] == [False]
+
+
+@pytest.mark.parametrize(("channels", "may_use_winograd"), [(16, True), (32, False)])
+def test_winograd_is_allowed_only_where_no_input_overflows_it(channels, may_use_winograd, tmp_path):
+    model, x = nn.Conv2d(channels, 16, 3).eval(), torch.randn(1, channels, 8, 8).sign()
+    model.weight.data.fill_(0.1)
+    samples = [torch.randn_like(x).sign() for _ in range(4)]
+    patcher.export(model, tmp_path / "m.pt", x, quantize="int8", calibration=samples)
+    (layer,) = layers_of(tmp_path / "m", "Convolution")
+    assert layer.setting(8) and (layer.setting(31) & 64 == 0) == may_use_winograd
+    assert decibels(model(x.abs()), output_of(tmp_path / "m", x.abs())) > 30

@@ -17,7 +17,8 @@ from patcher.net.weights import Weight
 
 _TERM = 18  # the setting that makes a Gemm or an Embed quantised
 _PAD_VALUE = 18  # of a convolution, in levels if it is int8
-_NO_WINOGRAD = 64  # whose int8 form overflows
+_NO_WINOGRAD = 64
+_LARGEST_WINOGRAD_SUM = 2**31 // 576  # its int8 form holds 576 times the sum, in an int32
 _BLOCK_CODES = {32: 0, 64: 1, 128: 2}
 _INT8_BLOCK, _INT4_BLOCK = 64, 32
 _FEWEST_WEIGHTS = 64
@@ -127,11 +128,10 @@ def int8_convolution(
 ) -> Form:
     floats = _bias(layer) + correction, scales, np.array([input_scale])
     weights = Weight.of(whole, True), *map(_floats, floats)
-    settings = {
-        5: 1,
-        INT8_TERM: 2 if layer.kind == "Convolution" else 1,
-        FEATURE_MASK: _NO_WINOGRAD,
-    }
+    settings = {5: 1, INT8_TERM: 2 if layer.kind == "Convolution" else 1}
+    magnitudes = np.abs(whole.reshape(layer.setting(0), -1).astype(np.int32)).sum(1)
+    if 127 * int(magnitudes.max()) > _LARGEST_WINOGRAD_SUM:
+        settings[FEATURE_MASK] = _NO_WINOGRAD
     return Form("int8", (_changed(layer, settings, weights),))
 
 
