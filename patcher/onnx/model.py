@@ -24,6 +24,7 @@ from patcher.onnx.unrounding import roundings, without_roundings
 from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
 from patcher.report.findings import Finding, Origin
 from patcher.sources.subject import ForeignModel, Subject
+from patcher.verify.quality import noise_share
 
 # About one rounding in 100,000 is tipped by the last bit, and verification makes many runs.
 _MOST_ROUNDED = 20_000
@@ -107,8 +108,8 @@ class OnnxModel(ForeignModel):
 
     def fitted(self, subject: Subject) -> Subject:
         calls = [self.by_name(*subject.arguments.call(example)) for example in subject.examples]
-        model = self._unrounded(calls, subject.reference_notes)
-        subject = subject if model is self else subject.computed_by(model)
+        if (model := self._unrounded(calls)) is not self:
+            subject = _standing_in(subject, model, calls[0])
         places = [
             next(n for n, x in enumerate(calls[0].values()) if x is tensor)
             for tensor in subject.examples[0]
@@ -117,7 +118,7 @@ class OnnxModel(ForeignModel):
         choices = make_choices(model._forms.plan, [list(call.values()) for call in calls], axes)
         return subject.extended(choices) if choices else subject
 
-    def _unrounded(self, calls: list[dict[str, Tensor]], notes: set[str]) -> "OnnxModel":
+    def _unrounded(self, calls: list[dict[str, Tensor]]) -> "OnnxModel":
         spelt_out = self._forms.spelt_out
         if not (names := [str(node.outputs[0].name) for node in roundings(spelt_out)]):
             return self
@@ -125,17 +126,23 @@ class OnnxModel(ForeignModel):
         results = [shown(self.feed(call)) for call in calls]
         if max(sum(each[name].size for name in names) for each in results) <= _MOST_ROUNDED:
             return self
-        model = OnnxModel(without_roundings(spelt_out))
-        pairs = zip(leaves(self(**calls[0])), leaves(model(**calls[0])), strict=True)
-        gap = max(_distance(*pair) for pair in pairs)
-        notes.add(
-            "the file's activations are not rounded to integers, in ncnn or in onnxruntime as the "
-            f"reference; on the example that changes its outputs by {gap:.2g} of their scale"
-        )
-        return model
+        return OnnxModel(without_roundings(spelt_out))
 
     def reworded(self, finding: Finding) -> Finding:
         return reworded(finding, self._forms.spelt_out)
+
+
+def _standing_in(subject: Subject, unrounded: OnnxModel, call: dict[str, Tensor]) -> Subject:
+    pairs = list(zip(leaves(unrounded(**call)), leaves(subject.function(**call)), strict=True))
+    gap = max(_distance(rounded, exact) for exact, rounded in pairs)
+    subject = subject.computed_by(unrounded)
+    subject.reference_notes.add(
+        "the float net's activations are not rounded to integers, in ncnn or in onnxruntime as the "
+        f"reference; on the example that changes the file's outputs by {gap:.2g} of their scale"
+    )
+    alike = [(a.numpy(), b.numpy()) for a, b in pairs if a.shape == b.shape and a.numel()]
+    subject.rounding_noise = max((float(noise_share(*pair)) for pair in alike), default=0)
+    return subject
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

@@ -14,7 +14,12 @@ from patcher.pipeline.model_targets import check_targets_and_write_onnx
 from patcher.pipeline.precision import choose_precision, stock_fp16_findings
 from patcher.pipeline.preparing import Prepared, capture_and_lower, prove_in_torch
 from patcher.pipeline.proving import prove, proved_sizes
-from patcher.pipeline.quantized_files import check_calibration, quantized_alone, ready_to_quantize
+from patcher.pipeline.quantized_files import (
+    check_calibration,
+    quantization_of,
+    quantized_if_wanted,
+    ready_to_quantize,
+)
 from patcher.pipeline.reporting import reporting
 from patcher.pipeline.through_pnnx import through_pnnx
 from patcher.pipeline.writing import ONNX, Proved, bundle_of, write
@@ -47,8 +52,8 @@ def convert(
     """Writes to `destinations` only once ncnn has matched the model."""
     with reporting(subject, spec) as report, scratch_folder(0) as scratch:
         report.findings += notes
-        if wanted := spec.quantization:
-            check_calibration(subject, wanted)
+        if spec.quantization:
+            check_calibration(subject, spec.quantization)
         task = Generating(subject, report) if spec.task == GENERATE else None
         graphs = {
             entry.name: _convert_entry(entry, spec, destinations, scratch / entry.name, report)
@@ -58,9 +63,7 @@ def convert(
         if task:
             bundle = bundle_generator(task, graphs, spec, scratch, report)
         else:
-            bundle = bundle_of(
-                quantized_alone(first, wanted, spec, report) if wanted else first, destinations
-            )
+            bundle = bundle_of(quantized_if_wanted(first, spec, report), destinations)
         if destinations:
             write(bundle, subject, destinations, spec, report)
     return Converted(first.built.prepared, report)
@@ -78,8 +81,9 @@ def _convert_entry(
     )
     net = keep_packing_in_reshapes(built.net, built.batched_inputs)
     built = replace(built, net=optimise(with_initial_states(net, built.prepared.subject)))
+    is_quantized = quantization_of(built.prepared.subject, spec)
     built = replace(
-        built, net=ready_to_quantize(built) if spec.quantization else entry.in_float(built.net)
+        built, net=ready_to_quantize(built) if is_quantized else entry.in_float(built.net)
     )
     choice = choose_precision(built, targets, spec)
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)

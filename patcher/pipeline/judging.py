@@ -40,7 +40,7 @@ def judge(
         for files in (floats, quantized)
     )
     report.quantization = summary
-    if wanted.calibration is None:
+    if wanted.calibration is None and not wanted.is_restored:
         message = (
             "with no calibration, the quality was judged on generated inputs and not on real ones"
         )

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from patcher.diagnose.layer_table import layer_origins
+from patcher.errors import ExportError
 from patcher.net.net import Net
 from patcher.net.quantizing.preparing import with_attention_apart, with_gemms
 from patcher.net.survey import shapes_in
@@ -18,14 +19,17 @@ from patcher.pipeline.proving import layer_times
 from patcher.pipeline.quantizing import FloatGraph, quantize
 from patcher.pipeline.through_pnnx import Built
 from patcher.pipeline.writing import Proved
+from patcher.report.findings import Finding
 from patcher.report.summary import QuantizationSummary, Report
 from patcher.sources.calibration import Calibration, is_causal
 from patcher.sources.spec import ExportSpec, Quantization
 from patcher.sources.subject import Subject
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import NcnnRunner
+from patcher.verify.quality import NOISE
 
 OLDEST_NCNN = "1.0.20261020"  # earlier ones read weights in blocks otherwise, and answer with NaN
+_NOISIER_THAN_ITS_FILE = 2  # in power
 
 
 def check_calibration(subject: Subject, wanted: Quantization) -> None:
@@ -34,16 +38,40 @@ def check_calibration(subject: Subject, wanted: Quantization) -> None:
         next(iter(Calibration(subject, wanted, [])), None)
 
 
+def quantization_of(subject: Subject, spec: ExportSpec) -> Quantization | None:
+    """A quantised file goes back to int8 unasked, unless it is to be calibrated anew."""
+    wanted = spec.quantization or Quantization("int8")
+    if subject.rounding_noise is None or wanted.calibration is not None or wanted.bits != 8:
+        return spec.quantization
+    allowed = max(1, _NOISIER_THAN_ITS_FILE * subject.rounding_noise / NOISE.goal)
+    return replace(wanted, max_loss=wanted.max_loss * allowed, is_restored=True)
+
+
 def ready_to_quantize(built: Built) -> Net:
     """Still in float, so that this form is the one that is proved."""
     survey = built.written(built.net).runner().survey(built.prepared.tests.trials[0].arrays)
     return with_attention_apart(with_gemms(built.net, shapes_in(survey)))
 
 
-def quantized_alone(
+def quantized_if_wanted(graph: Proved, spec: ExportSpec, report: Report) -> Proved:
+    """For a model that is one graph."""
+    if not (wanted := quantization_of(graph.built.prepared.subject, spec)):
+        return graph
+    try:
+        return _quantized_alone(graph, wanted, spec, report)
+    except ExportError as error:
+        if spec.quantization:
+            raise
+        report.quantization, why = None, error.findings[0].message
+        advice = "`--quantize int8 --calibration` quantises it anew, from samples"
+        message = "the file is quantised, but the ncnn files are in float"
+        report.findings.append(Finding("quantize", message, "warning", why=why, next=advice))
+        return graph
+
+
+def _quantized_alone(
     graph: Proved, wanted: Quantization, spec: ExportSpec, report: Report
 ) -> Proved:
-    """For a model that is one graph."""
     bench, subject = Bench(graph.built.folder, spec.timeout), graph.built.prepared.subject
     if wanted.calibration is None:
         example, *calibration = stored_samples(graph, None, bench, spec)
@@ -53,6 +81,7 @@ def quantized_alone(
         calibration, held_out = split(stored_samples(graph, given, bench, spec))
     summary = QuantizationSummary(wanted.kind)
     floats = float_graph(graph, is_causal(subject.root), spec)
+    floats = replace(floats, is_signal=wanted.is_restored)
     result = quantized(graph, floats, calibration, summary, wanted, spec)
     files = NcnnFiles.write(
         result.precision.applied_to(result.built.net), result.manifest, bench.folder

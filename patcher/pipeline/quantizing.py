@@ -13,6 +13,7 @@ from patcher.net.precision import Form, Precision
 from patcher.net.quantizing.activations import Activations
 from patcher.net.quantizing.forms import can_quantize, forms_of
 from patcher.net.quantizing.ladder import Candidate, Ladder
+from patcher.net.quantizing.own_scales import forms_within_clips
 from patcher.net.requantizing import CONVOLUTIONS
 from patcher.pipeline.calibrating import Bench, Results
 from patcher.report.findings import Finding
@@ -35,6 +36,7 @@ class FloatGraph:
     manifest: Manifest
     shapes: Shapes  # on the example
     is_language: bool  # it predicts each next token of its first input
+    is_signal: bool = False  # its outputs are judged by their noise, whatever they mean
 
     def quality(
         self, samples: Iterable[Path], expected: Results, actual: Results, slack: float
@@ -45,7 +47,9 @@ class FloatGraph:
             for blob in own:
                 values, is_float = want[blob.name], blob.model_dtype.startswith("float")
                 kind = kind_of(blob.name, values, is_float, self._ends_in_linear(blob.blob))
-                if self.is_language and kind is Kind.LOGITS:
+                if self.is_signal:
+                    quality.add(blob.name, Kind.SIGNAL, values, got[blob.name])
+                elif self.is_language and kind is Kind.LOGITS:
                     is_whole = ids.shape == values.shape[:-1] and len(ids) == 1
                     following = ids[0, 1:].astype(int).tolist() if is_whole else ()
                     quality.add(blob.name, Kind.LANGUAGE, values, got[blob.name], following)
@@ -93,11 +97,15 @@ def quantize(
         if wanted.bits == 4:  # GPTQ fits its samples so well that they would mislead the search
             fitted, samples = [x for i, x in enumerate(samples) if i % 3], samples[::3]
         seen = _calibrated(graph, names, fitted, bench, wanted.bits)
-    elif wanted.bits == 8:
+    elif wanted.bits == 8 and not wanted.is_restored:
         _require_few_convolutions([x for x in net if x.name in names], work)
     spec.on_step("Rounding the weights")
     forms = {
-        x.name: forms_of(net, x, seen.get(x.name), wanted.bits) for x in net if x.name in names
+        x.name: forms_within_clips(net, x)
+        if wanted.is_restored and x.kind in CONVOLUTIONS
+        else forms_of(net, x, seen.get(x.name), wanted.bits)
+        for x in net
+        if x.name in names
     }
     if not (forms := {name: each for name, each in forms.items() if each}):
         kinds = "linear layer" if wanted.bits == 4 else "2-D convolution, linear layer"

@@ -35,6 +35,7 @@ class Quantization:
     calibration: Any = field(default=None, repr=False)  # a path, or an iterable of inputs
     max_loss: float = 1  # as a multiple of each goal
     any_length: bool = False  # of a text, whatever the example has
+    is_restored: bool = False  # the model came quantised, which sets the ranges and the goal
 
     @staticmethod
     def of(

@@ -68,6 +68,7 @@ class Subject:
         self._is_half = any(x.dtype in HALF_PRECISION for x in self.root.parameters())
         self.traced: tuple[TensorType, ...] | None = None  # what a file was traced with
         self.reference_notes: set[str] = set()
+        self.rounding_noise: float | None = None  # of a quantised file that is read as floats
         self.extensions: tuple[Extension, ...] = ()
         self.bounds: Bounds | None = None  # if sizes follow values
         self.normalization = Normalization()

@@ -8,6 +8,7 @@ import pytest
 from onnx_text import File, assert_same, integers, layers, randn
 
 import patcher
+from patcher.net.layers import read_layers
 
 
 def either(first, second):
@@ -89,12 +90,52 @@ def test_a_small_quantised_file_keeps_its_rounding(cli):
     file.assert_matches_in_ncnn(randn(1, 3, 5, 5))
 
 
-def test_a_large_quantised_file_becomes_the_network_that_it_stands_for(cli):
+def int8_layers():
+    written = read_layers(Path("net.ncnn.param"))
+    return [
+        x.kind for x in written if x.setting(18 if x.kind == "Gemm" else 8) and "Pool" not in x.kind
+    ]
+
+
+def assert_near(file, x, got):
+    (wanted,) = file.expected(x)
+    assert np.abs(got - wanted).max() < 0.02 * np.abs(wanted).max()
+
+
+def test_a_large_quantised_file_stays_in_int8(cli):
     file, x = quantised(64), randn(1, 3, 64, 64)
     assert "activations are not rounded" in file.convert(cli, [randn(1, 3, 64, 64)])
-    (wanted,) = file.expected(x)
-    assert np.abs(patcher.load("net")(x)["y"] - wanted).max() < 0.02 * np.abs(wanted).max()
-    assert not {"UnaryOp", "BinaryOp"} & set(layers())
+    assert_near(file, x, patcher.load("net")(x)["y"])
+    assert int8_layers() == ["Convolution", "Gemm"]
+
+
+@pytest.mark.parametrize("zero", [0, 60, 128, 200])
+def test_each_zero_point_is_padded_as_zero(zero, cli):
+    file = File.of(
+        """(float[1, 8, 48, 48] x) => (float[1, 8, 48, 48] y) {
+        a = QuantizeLinear(x, step, zero)
+        b = QLinearConv<pads=[1, 1, 1, 1], group=8>(a, step, zero, each, gain, none, step, zero)
+        c = DequantizeLinear(b, step, zero) w = DequantizeLinear(k, gain, none)
+        y = Conv<pads=[1, 2, 1, 0]>(c, w) }""",
+        step=np.float32(0.02), gain=np.float32(0.004), zero=np.uint8(zero), none=np.int8(0),
+        each=integers(-127, 127, 8, 1, 3, 3, dtype=np.int8),
+        k=integers(-127, 127, 8, 8, 3, 3, dtype=np.int8),
+    )  # fmt: skip
+    file.convert(cli, [randn(1, 8, 48, 48)])
+    x = randn(1, 8, 48, 48)
+    assert_near(file, x, patcher.load("net")(x)["y"])
+    assert int8_layers() == ["ConvolutionDepthWise", "Convolution"]
+
+
+def test_a_quantised_file_with_no_int8_layer_in_ncnn_is_written_in_float(cli):
+    file = File.of(
+        """(float[1, 4, 6000] x) => (float[1, 8, 5998] y) {
+        a = QuantizeLinear(x, step, zero) b = DequantizeLinear(a, step, zero) y = Conv(b, k) }""",
+        step=np.float32(0.03), zero=np.uint8(128), k=randn(8, 4, 3),
+    )  # fmt: skip
+    x = randn(1, 4, 6000)
+    assert "the ncnn files are in float" in file.convert(cli, [x])
+    assert_near(file, x, patcher.load("net")(x)["y"])
 
 
 def test_a_refusal_by_a_later_stage_speaks_of_the_file(cli):

@@ -16,7 +16,7 @@ from patcher.net.requantizing import CONVOLUTIONS, INT8_TERM, is_foldable, level
 from patcher.net.weights import Weight
 
 _TERM = 18  # the setting that makes a Gemm or an Embed quantised
-_PAD_VALUE = 18  # of a convolution, in levels if it is int8
+PAD_VALUE = 18  # of a convolution, in levels if it is int8
 _NO_WINOGRAD = 64
 _LARGEST_WINOGRAD_SUM = 2**31 // 576  # its int8 form holds 576 times the sum, in an int32
 _BLOCK_CODES = {32: 0, 64: 1, 128: 2}
@@ -54,13 +54,17 @@ class _Input:
     settings: Mapping[int, str] = field(default_factory=dict)  # of the convolution's padding
 
 
+def has_own_padding(layer: Layer) -> bool:
+    """Other than a fixed width of zeros."""
+    return bool(float(layer.settings.get(PAD_VALUE, 0))) or layer.setting(4) < 0
+
+
 def _input_of(layer: Layer, writer: Layer, seen: Activations) -> _Input:
     factors, left = _evening_factors(layer, seen), layer.setting(4)
     zeros, top = np.zeros_like(factors), layer.setting(14, left)
     is_even = seen.has_negatives and factors.max() < _WORTH_A_LAYER * factors.min()
     would_part_two = writer.kind in CONVOLUTIONS and not is_foldable(writer)
-    has_own_padding = float(layer.settings.get(_PAD_VALUE, 0)) or left < 0
-    if (pixels := seen.pixel_levels()) and not has_own_padding:
+    if (pixels := seen.pixel_levels()) and not has_own_padding(layer):
         # Other levels than the pixels' own would draw bands on smooth pictures.
         (steps, middles), name = pixels, f"{layer.name}_padded"
         sides = top, layer.setting(16, top), left, layer.setting(15, left)
@@ -71,7 +75,7 @@ def _input_of(layer: Layer, writer: Layer, seen: Activations) -> _Input:
             leveller(replace(layer, inputs=(name,)), factors, offsets),
         )
         return _Input(factors, offsets, 1, front, dict.fromkeys((4, 14, 15, 16), "0"))
-    if is_even or would_part_two or has_own_padding:
+    if is_even or would_part_two or has_own_padding(layer):
         return _Input(zeros + 1, zeros, seen.best_range(zeros + 1, 127))
     if seen.has_negatives:
         return _Input(
@@ -81,7 +85,7 @@ def _input_of(layer: Layer, writer: Layer, seen: Activations) -> _Input:
     # would need a negative padding, which x86 gets wrong.
     middle = seen.best_range(factors, 254) / 2
     front = (leveller(layer, -factors, zeros + middle),)
-    return _Input(-factors, zeros + middle, middle, front, {_PAD_VALUE: "127.0"})
+    return _Input(-factors, zeros + middle, middle, front, {PAD_VALUE: "127.0"})
 
 
 def _convolution(layer: Layer, writer: Layer, seen: Activations) -> Form:

@@ -1,33 +1,86 @@
-"""Finds the convolutions of an already quantised model that ncnn's int8 computes exactly."""
+"""int8 forms for the convolutions of an already quantised model, with that model's scales."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from patcher.net.kinds import MOVE_VALUES, Binary, Unary, scalar_of
+from patcher.net.kinds import MOVE_VALUES, Binary, Unary, depth_of, scalar_of
 from patcher.net.layers import Layer
 from patcher.net.linear import matrix_of
 from patcher.net.net import Net
 from patcher.net.precision import Form
-from patcher.net.quantizing.forms import int8_convolution
-from patcher.net.requantizing import CONVOLUTIONS
+from patcher.net.quantizing import rounding
+from patcher.net.quantizing.forms import PAD_VALUE, has_own_padding, int8_convolution
+from patcher.net.requantizing import CONVOLUTIONS, leveller
 
 _LEVELS, _OFF_GRID = 127, 1e-3
+_WIDEST = 1e30  # pnnx writes a missing limit as the largest float
 _MAXIMUM = 0  # a kind of Pooling
+_ACTIVATION, _CLIP, _ACTIVATION_VALUES = 9, 3, -23310
 
 
 def forms_with_own_scales(net: Net) -> dict[str, Form]:
+    """For those that ncnn computes exactly as the model does."""
     forms = {}
     for layer in (x for x in net if x.kind in CONVOLUTIONS and x.weights and 18 not in x.settings):
         if (step := _step_of(net, layer.inputs[0])) and (steps := _weight_steps(layer)) is not None:
-            whole = np.rint(matrix_of(layer).reshape(len(steps), -1) / steps).astype(np.int8)
+            whole = np.rint(_rows_with_a_scale(layer) / steps).astype(np.int8)
             forms[layer.name] = int8_convolution(layer, whole, 1 / steps, 1 / step)
     return forms
 
 
-def _step_of(net: Net, blob: str) -> float | None:
-    """Of a blob that is whole numbers within int8, times a step."""
+def forms_within_clips(net: Net, layer: Layer) -> list[Form]:
+    """For a convolution whose input is clipped to the range that it was once rounded in."""
+    if not (limits := _limits_of(net, layer.inputs[0])):
+        return []
+    low, high = limits
+    # ncnn has no zero point, so the middle of the range moves to zero. The sign keeps the
+    # padding positive: x86 gets a negative one wrong.
+    step, sign = (high - low) / 255, -1 if low + high > 0 else 1
+    zero = min(int(abs(low + high) / 2 / step + _OFF_GRID), _LEVELS)
+    if not zero or has_own_padding(layer):
+        step, sign, zero = max(-low, high) / (_LEVELS + 1), 1, 0
+    matrix = sign * _rows_with_a_scale(layer)
+    steps = _weight_steps(layer)
+    scales = rounding.least_error_scales(matrix) if steps is None else 1 / steps
+    whole = rounding.levels(matrix, scales)
+    correction = -zero * step * (whole / scales).reshape(layer.setting(0), -1).sum(1)
+    form = int8_convolution(layer, whole, scales, 1 / step, correction)
+    if not zero:
+        return [form]
+    ones, (own,) = np.ones(_input_channels(layer)), form.layers
+    front = leveller(layer, sign * ones, zero * step * ones)
+    own = replace(own, inputs=front.outputs, settings={**own.settings, PAD_VALUE: f"{zero}.0"})
+    return [replace(form, layers=(front, own))]
+
+
+def _limits_of(net: Net, blob: str) -> tuple[float, float] | None:
+    layer = _maker_of_levels(net, blob)
+    if layer.kind == "Clip":
+        values = [layer.settings.get(0, "-inf"), layer.settings.get(1, "inf")]
+    elif layer.kind in (*CONVOLUTIONS, "InnerProduct") and layer.setting(_ACTIVATION) == _CLIP:
+        values = layer.settings[_ACTIVATION_VALUES].split(",")[1:]
+    else:
+        return None
+    low, high = map(float, values)
+    return (low, high) if -_WIDEST < low <= 0 <= high < _WIDEST and low < high else None
+
+
+def _input_channels(layer: Layer) -> int:
+    width = layer.setting(1)
+    return depth_of(layer) // (width * layer.setting(11, width)) * layer.setting(7, 1)
+
+
+def _maker_of_levels(net: Net, blob: str) -> Layer:
     layer = net.writers[blob]
     while _keeps_levels(layer):
         layer = net.writers[layer.inputs[0]]
+    return layer
+
+
+def _step_of(net: Net, blob: str) -> float | None:
+    """Of a blob that is whole numbers within int8, times a step."""
+    layer = _maker_of_levels(net, blob)
     if not (step := _operand(layer, Binary.MUL)) or step < 0:
         return None
     clip = net.writers[layer.inputs[0]]
@@ -54,10 +107,15 @@ def _operand(layer: Layer, operation: Binary) -> float:
     )
 
 
-def _weight_steps(layer: Layer) -> np.ndarray | None:
-    """A column with one for each output, or for each group of a grouped convolution."""
+def _rows_with_a_scale(layer: Layer) -> np.ndarray:
+    """One for each output, or for each group of a grouped convolution."""
     is_grouped = layer.kind == "ConvolutionDepthWise"
-    matrix = matrix_of(layer).reshape(layer.setting(7, 1) if is_grouped else layer.setting(0), -1)
+    return matrix_of(layer).reshape(layer.setting(7, 1) if is_grouped else layer.setting(0), -1)
+
+
+def _weight_steps(layer: Layer) -> np.ndarray | None:
+    """A column with one for each row, if the weights are whole numbers of them."""
+    matrix = _rows_with_a_scale(layer)
     largest = np.abs(matrix).max(1, keepdims=True)
     steps = np.where(largest > 0, 0, 1.0)
     for count in range(_LEVELS + 1, 0, -1):
