@@ -31,7 +31,7 @@ def attempt(name: str) -> tuple[str, str]:
     torch.manual_seed(0)
     ids = torch.randint(3, VOCAB, (1, 6))
     try:
-        model = randomise(shrunk_model(CLASSES[name]), (ids,), 1).eval()
+        model = randomise(shrunk_model(CLASSES[name], is_decoder=True), (ids,), 1).eval()
         wanted = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **SETTINGS)
     except Exception as error:
         return "left out", repr(error)

@@ -168,6 +168,12 @@ def test_each_kind_of_cache(kind, tmp_path):
     assert ("no-cache" in {f.code for f in report.findings}) == (kind == "no_cache")
 
 
+def test_an_encoder_with_a_head_is_refused_as_its_own_generate_forgets(tmp_path):
+    model = lively(T.BertLMHeadModel(T.BertConfig(**SMALL)))
+    with pytest.raises(patcher.ExportError, match=r"(?s)loses the earlier tokens.*is_decoder=True"):
+        exported(model, tmp_path)
+
+
 @pytest.mark.sweep
 @needs_arm
 def test_on_arm_and_on_vulkan(tmp_path, monkeypatch):

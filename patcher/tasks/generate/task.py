@@ -31,6 +31,7 @@ _CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4), (7, 9)
 _STEPS = 24  # ncnn's first allocation holds 16 tokens
 _LONG_PROMPT, _STEPS_AFTER_LONG = 150, 8  # more than the loader reads in one call
 _MADE_UP_TEXTS = 8
+_SAME_LOGITS = 1e-4  # of the largest
 _WIDEST_WINDOW = 8192  # that a prompt is made to outgrow
 
 
@@ -58,6 +59,8 @@ class Generating:
         limit = min(self.context or _WIDEST_WINDOW * 2, _WIDEST_WINDOW * 2) - _STEPS_AFTER_LONG
         windows = [n for n in (form.windows if form else ()) if n <= min(_WIDEST_WINDOW, limit)]
         self._window, self._longest = max(windows, default=0), limit
+        if not self.decoder.keyword and model.generation_config.use_cache is not False:
+            self._require_the_same_without_a_cache(source)
         if not form:
             message = "there is no cache, so each step reads the whole text again"
             why = self.decoder.why_no_cache
@@ -151,13 +154,29 @@ class Generating:
                 if self.reads_one_token:
                     cache = next_cache(self._running(self.decoder, **arguments))
 
-    def _text(self, prompt: Tensor, steps: int, source: Tensors) -> Trial:
+    def _require_the_same_without_a_cache(self, source: Tensors) -> None:
+        """`generate` may count on a cache that the model does not keep, and drop earlier text."""
+        prompt = self._ids(4)
+        (usual,), (whole,) = (
+            self._running(self._text, prompt, 3, source, use_cache).expected
+            for use_cache in (True, False)
+        )
+        if not np.allclose(usual, whole, atol=_SAME_LOGITS * np.abs(whole).max()):
+            message = "the model's own `generate` loses the earlier tokens"
+            why = "it relies on a cache, and the model returns none"
+            advice = "load the model with is_decoder=True, or set generation_config.use_cache=False"
+            raise ExportError([Finding("model-failed", message, why=why, next=advice)])
+
+    def _text(
+        self, prompt: Tensor, steps: int, source: Tensors, use_cache: bool | None = None
+    ) -> Trial:
         from transformers import GenerationConfig, GenerationMixin
 
+        use_cache = bool(self.decoder.keyword) if use_cache is None else use_cache
         known = self.model.generation_config
         start = {"decoder_start_token_id": int(prompt[0, 0])} if source else {}
         self.model.generation_config = GenerationConfig(  # plain, and undone by `_running`
-            max_new_tokens=steps, use_cache=bool(self.decoder.keyword), output_logits=True,
+            max_new_tokens=steps, use_cache=use_cache, output_logits=True,
             return_dict_in_generate=True, pad_token_id=known.pad_token_id, **start,
         )  # fmt: skip
         inputs = {"decoder_input_ids" if source else "input_ids": prompt, **source}
