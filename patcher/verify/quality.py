@@ -43,7 +43,8 @@ class Measure:
 
 
 AGREEMENT = Measure("same top class", 0.05, is_smooth=False)
-_LIKELY_CHANGES = Measure("chance of another top class", AGREEMENT.goal)  # only for the search
+# Only for the search. It aims lower, as it sees the samples that the rounding was fitted to.
+_LIKELY_CHANGES = Measure("chance of another top class", 0.7 * AGREEMENT.goal)
 KL = Measure("KL divergence", 0.01)
 TOKEN_KL = Measure("KL divergence", 0.02)
 PERPLEXITY = Measure("perplexity over the float net's", math.log(1.01), is_smooth=False)
