@@ -107,5 +107,5 @@ def mentioned_sizes(types: Types, failure: Failure, open_axes: Set[Axis]) -> Ite
         others = [each.shape[dim] for each in types if len(each.shape) > dim]
         named = numbers if present in numbers or present == 1 else []
         gaps = [1 + a - b for a in numbers for b in numbers if b >= 1] if present == 1 else []
-        for size in [*others, *named, *gaps]:
+        for size in (n for n in (*others, *named, *gaps) if n > 0):
             yield Guess(with_sizes(types, {(index, dim): size}))

@@ -1,6 +1,7 @@
 """Wrong inputs are traced to the input, the axis and the size, with a fix that works."""
 
 import random
+from types import SimpleNamespace
 
 import models
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import patcher
 from patcher.shapes.axes import AxisRule, axis_rules
 from patcher.shapes.diagnosis import diagnose
+from patcher.shapes.guesses import mentioned_sizes
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.subject import Subject
 
@@ -223,3 +225,9 @@ def test_one_corrupted_size_in_each_suite_model():
     )
     assert len(outcomes) > 20
     assert sum(outcomes.values()) >= 0.9 * len(outcomes)
+
+
+def test_a_zero_in_the_models_error_is_no_size_to_suggest():
+    failure = SimpleNamespace(finding=SimpleNamespace(why="index 0 has 3, not 5"), operands=[])
+    guesses = mentioned_sizes(types_of([torch.ones(3)]), failure, {(0, 0)})
+    assert {guess.types[0].shape for guess in guesses} == {(3,), (5,)}
