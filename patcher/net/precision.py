@@ -67,7 +67,13 @@ class Precision:
     quantized: Mapping[str, Form] = field(default_factory=dict)
 
     def keeping(self, layers: Mapping[str, Reason]) -> "Precision":
-        return replace(self, in_fp32={**layers, **self.in_fp32})
+        added = {name: why for name, why in layers.items() if not self.keeps(name, why)}
+        return replace(self, in_fp32={**self.in_fp32, **added})
+
+    def keeps(self, layer: str, why: Reason) -> bool:
+        """Whether the layer is already as exact as this reason asks."""
+        known = self.in_fp32.get(layer)
+        return known is not None and (why.rounds_weights or not known.rounds_weights)
 
     def may_quantize(self, layer: str) -> bool:
         """A layer that is in fp32 only for its sums may be: int8 sums are exact."""

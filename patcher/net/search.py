@@ -47,7 +47,7 @@ def fewest_in_fp32(
     Products are settled first, with all else in fp32, since they are what fp16 makes fast.
     """
     blame, shapes = _blame(net, exact, rounded), shapes_in(exact)
-    free = [x for x in net if x.name not in precision.in_fp32 and x.kind not in SOURCES]
+    free = [x for x in net if not precision.keeps(x.name, why) and x.kind not in SOURCES]
     costly = [layer for layer in free if is_product(layer) or layer.kind == "Embed"]
     cheap = [layer for layer in free if not is_product(layer) and layer.kind != "Embed"]
     costly.sort(key=lambda layer: -blame[layer.name] / math.sqrt(1 + multiply_adds(layer, shapes)))

@@ -166,27 +166,27 @@ def _trying(built: Built, precision: Precision, requirement: Requirement) -> Ite
     shutil.rmtree(runs.files.folder)
 
 
-def _failing(runs: Runs, requirement: Requirement) -> tuple[list[Trial], float]:
-    """The trials that fail, and the worst error."""
+def _failing(runs: Runs, requirement: Requirement) -> tuple[Trial | None, float]:
+    """The trial that fails by the most, if any does, and the worst error."""
     try:
         verdict = runs.verdict(requirement)
     except ExportError as error:  # a crash, which garbage in a lookup or a size can cause
         if error.findings[0].code != "ncnn-crashed":
             raise
-        return requirement.tests.trials[:1], float("inf")
-    return list({id(trial): trial for trial, _ in verdict.failures}.values()), verdict.worst
+        return requirement.tests.trials[0], float("inf")
+    return verdict.hardest, verdict.worst
 
 
 def _mended(
     built: Built,
     precision: Precision,
     unmet: Requirement,
-    trials: list[Trial],
+    trial: Trial,
     on_step: Callable[[str], None],
 ) -> Precision | None:
-    """A precision at which these trials pass, if there is one."""
+    """A precision at which this trial passes, if there is one."""
     net, name, attempts = built.net, unmet.backend.name, count(1)
-    strict = Requirement(unmet.backend, unmet.tests.only(trials), unmet.tolerance * _MARGIN)
+    strict = Requirement(unmet.backend, unmet.tests.only([trial]), unmet.tolerance * _MARGIN)
 
     def passes(candidate: Precision) -> bool:
         on_step(f"Finding the layers that need fp32 in {name}, run {next(attempts)}")
@@ -199,7 +199,7 @@ def _mended(
         with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
             enough = strict if rounds_weights else replace(strict, tolerance=unmet.tolerance)
             if not _failing(full, enough)[0]:
-                exact = full.runner().survey(trials[0].arrays)
+                exact = full.runner().survey(trial.arrays)
                 break
     else:
         return None
@@ -208,7 +208,7 @@ def _mended(
         return wider
     rounded = exact  # which blames no layer, should the run crash
     with _trying(built, wider, unmet) as runs, suppress(ExportError):
-        rounded = runs.runner(unmet.backend).survey(trials[0].arrays)
+        rounded = runs.runner(unmet.backend).survey(trial.arrays)
     return search.fewest_in_fp32(net, wider, exact, rounded, passes, why)
 
 

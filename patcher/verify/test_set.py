@@ -14,6 +14,7 @@ class Verdict:
     errors: list[OutputError]
     failures: list[tuple[Trial, str]]  # for each output that fails, where first and how
     has_near_ties: bool = False  # which went the other way, and were forgiven
+    hardest: Trial | None = None  # that fails by the most
 
     @property
     def worst(self) -> float:
@@ -53,7 +54,10 @@ class TestSet:
             for error, place, how in rows
             if place is not None
         ]
-        return Verdict([error for error, _, _ in rows], failures, any(tied for _, tied in judged))
+        missed = [max((x.error for x in found if not x.passes), default=-1) for found, _ in judged]
+        hardest = self.trials[missed.index(max(missed))] if failures else None
+        errors = [error for error, _, _ in rows]
+        return Verdict(errors, failures, any(tied for _, tied in judged), hardest)
 
     def only(self, trials: Sequence[Trial]) -> "TestSet":
         """These trials, judged as they would be among the others."""

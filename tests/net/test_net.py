@@ -13,7 +13,7 @@ from torch import nn
 from patcher.net.layers import Layer, as_text
 from patcher.net.layouts import LAYOUTS, slots_of
 from patcher.net.net import Net
-from patcher.net.precision import Precision
+from patcher.net.precision import Precision, Reason
 from patcher.net.weights import Weight
 
 KERNEL = "0=4 1=3 5=1 6={}"
@@ -116,3 +116,10 @@ def test_a_layer_that_the_table_lacks_is_still_verified(cli):
     with pytest.raises(ValueError, match="has 4 bytes"):
         Net.read(Path("net.param"), Path("net.bin"))
     assert "Verified" in cli("verify", f"{__name__}:tanh", "--ncnn", "net.param").stdout
+
+
+def test_a_layer_that_is_kept_for_its_sums_can_later_keep_its_weights_too():
+    sums, weights = Reason("sums", rounds_weights=True), Reason("weights")
+    precision = Precision(fp16_weights=True).keeping({"a": sums, "b": sums})
+    precision = precision.keeping({"b": weights}).keeping({"b": sums})
+    assert [precision.stores_fp16(name) for name in "ab"] == [True, False]
