@@ -49,8 +49,8 @@ Each model is its library's own code, with the inputs that users pass. The files
 ncnn on inputs that the exporter never saw, and a dynamic case at a third size. The error is a
 share of the output's scale, with fp32 weights. [Figures](figures.md#scoreboard) has the method.
 
-A mixture of experts runs every expert on every token, because ncnn cannot route. A decoder is
-exported without its key-value cache. Grouped-query attention repeats its keys."""
+A mixture of experts runs every expert on every token, because ncnn cannot route. The decoders
+here are one call with no cache; [`--task generate`](generation.md) exports that too."""
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

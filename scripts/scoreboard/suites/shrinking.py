@@ -45,8 +45,8 @@ def _shrunk(fields: dict) -> dict:
 
 def shrunk_model(class_name: str, **settings: object) -> torch.nn.Module:
     kind = getattr(transformers, class_name)
-    usual = _shrunk(kind.config_class().to_dict())
-    config = kind.config_class(**usual | {k: v for k, v in settings.items() if k in usual})
+    usual = kind.config_class().to_dict()
+    config = kind.config_class(**_shrunk(usual), **{k: settings[k] for k in settings if k in usual})
     with torch.device("meta"):
         if kind(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("it is not small")
