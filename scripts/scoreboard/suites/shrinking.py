@@ -27,11 +27,11 @@ SMALL = {
 LIMITS = {name: size for size, names in SMALL.items() for name in names.split()}
 
 
-def _shrunk(fields: dict) -> dict:
-    small = {}
+def _shrunk(fields: dict, settings: dict) -> dict:
+    small = {name: settings[name] for name in settings if name in fields}
     for name, value in fields.items():
         if isinstance(value, dict) and name.endswith("_config"):
-            small[name] = {**value, **_shrunk(value)}
+            small[name] = {**value, **_shrunk(value, settings)}
         elif type(value) is int and name in LIMITS:
             small[name] = min(value, LIMITS[name])
         elif type(value) is int and name.endswith("_token_id") and value >= VOCAB:
@@ -45,8 +45,7 @@ def _shrunk(fields: dict) -> dict:
 
 def shrunk_model(class_name: str, **settings: object) -> torch.nn.Module:
     kind = getattr(transformers, class_name)
-    usual = kind.config_class().to_dict()
-    config = kind.config_class(**_shrunk(usual), **{k: settings[k] for k in settings if k in usual})
+    config = kind.config_class(**_shrunk(kind.config_class().to_dict(), settings))
     with torch.device("meta"):
         if kind(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("it is not small")
