@@ -214,6 +214,12 @@ class SymbolicSizes:
         """`expression` with what has since been learnt, such as that two sizes are equal."""
         return self._env.replace(expression)
 
+    def equate(self, a: sympy.Symbol, b: sympy.Symbol) -> None:
+        """A comparison would not do: PyTorch learns nothing from one whose answer it can derive."""
+        a, b = self.current(a), self.current(b)
+        if a != b and b.is_Symbol:
+            self._env._set_replacement(b, a, "equal in every trial")
+
 
 class PythonPrinter(printers.PythonPrinter):
     """Writes a formula of sizes so that it can be evaluated without torch."""

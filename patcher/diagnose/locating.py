@@ -20,6 +20,7 @@ from patcher.errors import ExportError
 from patcher.graph.ir import Program
 from patcher.lowering.passes import lower
 from patcher.net.layers import Layer
+from patcher.net.limits import scale_of
 from patcher.net.weights import is_stored_in
 from patcher.plugins import MODULE_PATCHES
 from patcher.report.findings import Finding
@@ -31,12 +32,14 @@ from patcher.toolchain.systems import chdir
 from patcher.verify.compare import Results
 from patcher.verify.distance import error_between
 from patcher.verify.in_torch import run_in_torch
+from patcher.verify.rounding_noise import rounding_noise
 from patcher.verify.test_set import TestSet, Verdict
 from patcher.verify.trials import Trial, as_arrays
 
 Inputs = Sequence[Tensor]
 
 _SAME_FAULT = 1e-2
+_LARGEST_NOISE = 0.1
 _ROUNDING = (
     "if the model amplifies rounding, as a choice between near-equal values does, raise "
     "`tolerance`; else report it"
@@ -73,7 +76,22 @@ def mismatches(
     def agrees(actual: Results) -> bool:
         return not tests.only([trial]).verdict([actual], tolerance).failures
 
-    return [_located(first, route, trial, agrees, tolerance), *others]
+    located = _located(first, route, trial, agrees, tolerance)
+    return [_with_noise(located, route.captured, trial, verdict.worst), *others]
+
+
+def _with_noise(finding: Finding, captured: Program, trial: Trial, error: float) -> Finding:
+    """No stage is to blame for a small error that the model's own rounding would explain."""
+    if not finding.stage or error > _LARGEST_NOISE:
+        return finding
+    pairs = zip(rounding_noise(captured, trial.inputs), trial.expected, strict=False)
+    noise = max((moved / (scale_of(x) or 1) for moved, x in pairs), default=0)
+    if not error / 4 < noise < 1:
+        return finding
+    why = f"the model amplifies rounding: in PyTorch, shaking the last bits moves it by {noise:.2g}"
+    lines = [why, *finding.why.splitlines()[1:]]
+    advice = ["raise `tolerance`, if results this unsteady will do", *finding.next.splitlines()[1:]]
+    return replace(finding, why="\n".join(lines), next="\n".join(advice))
 
 
 def device_divergence(

@@ -69,6 +69,11 @@ class Sizes:
     def current(self, expression: sympy.Basic) -> sympy.Basic:
         return self._torch.current(expression)
 
+    def equate(self, pairs: Iterable[tuple[sympy.Symbol, sympy.Symbol]]) -> None:
+        """Makes each pair one size."""
+        for a, b in pairs:
+            self._torch.equate(a, b)
+
     def bind(self, shapes: Sequence[Sequence[int]]) -> dict[sympy.Symbol, int]:
         return {symbol: shapes[index][axis] for (index, axis), symbol in self.symbols.items()}
 

@@ -18,6 +18,8 @@ from patcher.lowering.ranks import MOST_AXES, size_cost
 
 aten = torch.ops.aten
 
+ROTATED_AXES = 3  # RotaryEmbed takes heads, rows and columns
+
 
 def mark_batch_axes(program: Program) -> Program:
     # A reshape that moves a real batch axis behind an added one would carry the guess along.
@@ -78,8 +80,18 @@ def _is_known(node: Node) -> bool:
     return _tells_batch_axis(node) or any(map(_tells_batch_axis, node.users))
 
 
+def is_rotation(node: Node) -> bool:
+    """Whether it is `cat([-b, a]) * sines`, around which pnnx makes a RotaryEmbed."""
+    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return False
+    turned = node.all_input_nodes[0]
+    parts = turned.all_input_nodes
+    return turned.target is aten.cat.default and parts[0].target is aten.neg.default
+
+
 def _needs_batch_axis(node: Node) -> bool:
-    return _is_tensor(node) and len(type_of(node).shape) > MOST_AXES
+    most = ROTATED_AXES if is_rotation(node) else MOST_AXES
+    return _is_tensor(node) and len(type_of(node).shape) > most
 
 
 def _regions(program: Program) -> list[list[Node]]:

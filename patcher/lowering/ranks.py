@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patcher.graph.sizes import is_fixed, is_one, same_sizes
+from patcher.graph.sizes import is_fixed, is_one
 from patcher.lowering.native import Kind
 from patcher.lowering.operands import along, made_by, result_shape, with_rank, with_size
 from patcher.lowering.operators import Handlers
@@ -95,9 +95,7 @@ def _permute(op: Any, x: Tensor, dims: list[int]) -> Any:
 
 
 def _expand(op: Any, x: Tensor, shape: list[int], **options: Any) -> Tensor:
-    grown = [
-        new if not same_sizes([old], [new]) else 1 for old, new in zip(x.shape, shape, strict=True)
-    ]
+    grown = [new if is_one(old) else 1 for old, new in zip(x.shape, shape, strict=True)]
     x = x.repeat([size if is_fixed(size) else 1 for size in grown])
     for dim, size in enumerate(grown):
         if not is_fixed(size):

@@ -15,6 +15,7 @@ from patcher.net.weights import Weight
 FEATURE_MASK = 31
 FP32_SUMS = 1  # of values that are stored in fp16
 _NO_VULKAN = 16
+NO_WINOGRAD = 64
 # No fp16, no bf16 and no Vulkan: on a GPU, ncnn never converts between two layers.
 FP32_ON_THE_CPU = FP32_SUMS | 2 | 4 | _NO_VULKAN
 # ncnn does not convert for a masked layer either. It does for an unmasked one that has no fp16
@@ -117,7 +118,7 @@ def constant_in_fp32(name: str, values: np.ndarray) -> Layer:
 def may_use_fp16(layer: Layer) -> bool:
     """Whether the layer computes in fp16 under ncnn's default options, on ARM or on Vulkan."""
     has_no_fp16_form = layer.kind in (*SOURCES, "Embed") or is_int8(layer)
-    return layer.setting(FEATURE_MASK) in (0, FP32_SUMS) and not has_no_fp16_form
+    return not layer.setting(FEATURE_MASK) & ~(FP32_SUMS | NO_WINOGRAD) and not has_no_fp16_form
 
 
 def _is_fp32(writer: Layer, masked: set[str]) -> bool:

@@ -10,6 +10,7 @@ from patcher.net.kinds import MOVE_VALUES, depth_of, is_product, scalar_of, valu
 from patcher.net.layers import Layer
 from patcher.net.net import Net, Step, chain, fed_through
 from patcher.net.precision import FEATURE_MASK, FP32_SUMS, may_use_fp16
+from patcher.net.winograd import may_use_winograd
 
 _ROUND: list[Step] = [("Cast", {0: 1, 1: 2}), ("Cast", {0: 2, 1: 1})]
 _USUAL_DEPTH = 64  # of a product of two computed matrices: the width of an attention head
@@ -49,12 +50,7 @@ def _winograd_gain(layer: Layer) -> float:
 
     The gains were measured in aarch64 ncnn, for tiles of 4 and of 6.
     """
-    if layer.kind != "Convolution":
-        return 0
-    kernel, dilation, stride = (
-        (layer.setting(n, 1), layer.setting(n + 10, layer.setting(n, 1))) for n in (1, 2, 3)
-    )
-    if (kernel, dilation, stride) != ((3, 3), (1, 1), (1, 1)):
+    if not may_use_winograd(layer):
         return 0
     fewer, more = sorted((depth_of(layer) // 9, layer.setting(0)))
     if fewer >= 16:

@@ -86,6 +86,7 @@ def _convert_entry(
         built, net=ready_to_quantize(built) if is_quantized else entry.in_float(built.net)
     )
     choice = choose_precision(built, targets, spec)
+    built = choice.built
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
     _prove_state(built.prepared, choice.runs, spec, report)
     choice.describe_in(report, name_every_module=spec.record_layers)

@@ -18,6 +18,7 @@ from patcher.net.precision import Precision, Reason
 from patcher.net.quantizing.own_scales import forms_with_own_scales
 from patcher.net.simulation import simulate_fp16
 from patcher.net.survey import shapes_in
+from patcher.net.winograd import may_use_winograd, without_winograd
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, merge_repeats
 from patcher.report.summary import KeptLayer, PrecisionSummary, Report
@@ -33,6 +34,12 @@ _SIMULATION = "a simulation of fp16"
 _MOST_ROUNDS = 6
 _MARGIN = 0.8  # of the tolerance, for layers that are chosen to just meet it
 _USUAL_SHARE = 0.9  # of the multiply-adds in fp16; less is worth a warning
+_NO_WINOGRAD = Finding(
+    "winograd",
+    "the model amplifies rounding, so its 3x3 convolutions do without Winograd's form",
+    "warning",
+    next="a larger `tolerance` allows that form, which is about twice as fast",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Choice:
     precision: Precision
     runs: Runs  # of the net at this precision
     predicted_error: float
+    avoids_winograd: bool = False
 
     @property
     def has_fp16(self) -> bool:
@@ -79,6 +87,8 @@ class Choice:
             for x in layers
             if (why := kept[x.name]).is_unusual
         )
+        if self.avoids_winograd:
+            report.findings.append(_NO_WINOGRAD)
         if share < _USUAL_SHARE and any(why.is_measured for why in kept.values()):
             message = f"fp16 changes the result too much, so {1 - share:.0%} of the work is in fp32"
             advice = "a larger `tolerance` accepts more in fp16, which is smaller and faster"
@@ -87,6 +97,21 @@ class Choice:
 
 def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
+    choice = _fewest_in_fp32(built, targets, spec)
+    on_this_cpu = Requirement(Backend(), built.prepared.tests, spec.tolerance_for(spec.fp16))
+    failing, error = _failing(choice.runs, on_this_cpu)
+    if not failing or not any(map(may_use_winograd, built.net)):
+        return choice
+    spec.on_step("Trying convolutions without Winograd's form")
+    direct = replace(built, net=without_winograd(built.net))
+    runs = direct.written(choice.precision.applied_to(direct.net))
+    failing, direct_error = _failing(runs, on_this_cpu)
+    if failing and direct_error > error / 2:
+        return choice
+    return replace(choice, built=direct, runs=runs, avoids_winograd=True)
+
+
+def _fewest_in_fp32(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
     # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
     choice, is_met = _choice(
         built, replace(built.prepared.tests, floats_may_jump=False), targets, spec

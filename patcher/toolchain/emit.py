@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import StandIns, run_nodes
 from patcher.graph.ir import Program, constant_of, leaves, map_leaves, type_of
-from patcher.graph.sizes import is_fixed, same_sizes
+from patcher.graph.sizes import is_fixed
 from patcher.graph.types import TensorType
 from patcher.lowering.own_operators import (
     mark_batch_axis,
@@ -22,6 +22,7 @@ from patcher.lowering.own_operators import (
     relabel,
     run_recurrent,
 )
+from patcher.toolchain.false_fusions import would_be_fused_wrongly
 from patcher.toolchain.size_reader import SizeReader
 from patcher.torch_private import stock_trace
 
@@ -126,29 +127,13 @@ def _with_slices_apart(node: Node, args: Any) -> Any:
     return map_leaves(Tensor, Tensor.clone, args)
 
 
-def _is_false_shuffle(reshape: Node) -> bool:
-    """pnnx takes these three calls for a channel shuffle, whatever shape they end in."""
-    steps = [reshape]
-    for op in (aten.permute.default, aten.reshape.default):
-        if (earlier := steps[-1].all_input_nodes[0]).target is not op:
-            return False
-        steps.append(earlier)
-    is_swap = list(leaves(steps[1].args[1])) == [0, 2, 1, 3, 4]
-    source = type_of(steps[2].all_input_nodes[0]).shape
-    return is_swap and not same_sizes(source, type_of(reshape).shape)
-
-
-def _has_dynamic_mask(attention: Node) -> bool:
-    masks = [mask for mask in attention.args[3:4] if isinstance(mask, Node)]
-    return any(sum(not is_fixed(size) for size in type_of(mask).shape) > 1 for mask in masks)
-
-
 def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
     """Sizes stay dynamic in a trace only through tensor methods, not through `torch.ops`."""
     op: Any = node.target
+    if would_be_fused_wrongly(node):
+        args = args[0].clone(), *args[1:]
     if op is aten.reshape.default:
         x, shape = args
-        x = x.clone() if _is_false_shuffle(node) else x
         if sum(not is_fixed(size) for size in shape) == 1:
             return x.reshape([size if is_fixed(size) else -1 for size in shape])
         x, shape = sizes.read(node, x, shape)
@@ -165,8 +150,7 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         width = type_of(node.all_input_nodes[0]).shape[-1]
         if kwargs.get("scale") is None and is_fixed(width):  # net passes know no shapes
             kwargs = {**kwargs, "scale": int(width) ** -0.5}
-        # pnnx would fuse it into MultiHeadAttention, and then fail to reshape a dynamic mask.
-        return op(args[0].clone() if _has_dynamic_mask(node) else args[0], *args[1:], **kwargs)
+        return op(*args, **kwargs)
     if op is aten.grid_sampler.default:
         # pnnx makes this the form of GridSample that is safe off x86; see `net/grids.py`.
         x, grid, *options = args

@@ -5,21 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.fx import Node
 
-from patcher.graph.evaluate import computer, run_nodes
 from patcher.graph.ir import Program
 from patcher.net.limits import scale_of
 from patcher.verify.compare import Difference, Results, Shares, compare_all, fits
 from patcher.verify.near_ties import NearTies, near_tie_nodes
+from patcher.verify.rounding_noise import rounding_noise
 from patcher.verify.scales import Scales
 
 _SAME_IN_TORCH = 1e-4
 _EXACT = 1e-9  # the scale of an integer, of which no tolerance makes a whole step
 _ALL_BUT_ZERO = 1e-4
-_LAST_PLACES = 2.0**-22
 _NOISE_MARGIN = 8
 
 
@@ -111,7 +109,7 @@ class GraphJudge:
         largest = max(np.abs(x.astype(np.float64)).max(initial=0) for x in (expected, actual))
         if expected.dtype.kind != "f" or not largest < _ALL_BUT_ZERO:
             return False
-        noise = self._once("noise", inputs, lambda: _rounding_noise(self._program, inputs))
+        noise = self._once("noise", inputs, lambda: rounding_noise(self._program, inputs))
         return (
             bool(noise) and largest <= _NOISE_MARGIN * noise[place] < _NOISE_MARGIN * _ALL_BUT_ZERO
         )
@@ -120,23 +118,3 @@ class GraphJudge:
 def _scale_by_element(expected: np.ndarray, floor: float, shares: np.ndarray | None) -> np.ndarray:
     whole = max(scale_of(expected), floor) if expected.dtype.kind == "f" else _EXACT
     return np.broadcast_to(whole * (1 if shares is None else shares), expected.shape)
-
-
-def _rounding_noise(program: Program, inputs: Sequence[Tensor]) -> list[float]:
-    """How far each output moves when the last places of every result are shaken."""
-    plain, generator = computer(program, inputs), torch.Generator().manual_seed(0)
-
-    def shaken(node: Node, args: Any, kwargs: Any) -> Any:
-        x = plain(node, args, kwargs)
-        if node.op != "call_function" or not (isinstance(x, Tensor) and x.is_floating_point()):
-            return x
-        return x * (1 + _LAST_PLACES * torch.randn(x.shape, generator=generator)).to(x.dtype)
-
-    def outputs() -> list[Tensor]:
-        wanted = set(program.outputs)
-        found = {node: x for node, x in run_nodes(program.live_nodes(), shaken) if node in wanted}
-        return [found[node].double() for node in program.outputs]
-
-    runs = zip(*(outputs() for _ in range(4)), strict=True)
-    spreads = (torch.stack(each).aminmax(dim=0) for each in runs)
-    return [float((most - least).max()) for least, most in spreads]

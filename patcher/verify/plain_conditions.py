@@ -1,6 +1,7 @@
 """Rewrites conditions on sizes as a person would: one `size % 32 == 0` for a network's dozens."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -23,15 +24,29 @@ def plain_conditions(
             continue
         holds = as_test(own, [symbol])
         least = next(filter(holds, range(least, least + _SAMPLED)), least)
-        ranges[symbol] = least, most
-        tried = [*range(least, least + _SAMPLED), *range(_FAR, _FAR + _LONGEST_PERIOD)]
-        valid = {n: holds(n) for n in tried if n <= (most or n)}
+        most = _last_valid(holds, least, min(most or _FAR, _FAR)) or most
+        ranges[symbol], end = (least, most), min(most or _FAR, _FAR)
+        tried = [*range(least, least + _SAMPLED), *range(end - _LONGEST_PERIOD, end + 1)]
+        valid = {n: holds(n) for n in tried if least <= n <= end}
         if len(own_sizes := [n for n in valid if valid[n]]) < _SAMPLED // 2 and _is_run(own_sizes):
             ranges[symbol] = least, own_sizes[-1]
             continue
         periodic = _as_remainder(symbol, valid)
         plain += own if periodic is None else periodic
     return plain
+
+
+def _last_valid(holds: Callable[[int], bool], least: int, end: int) -> int | None:
+    """None unless the valid sizes come to an end well before `end`."""
+
+    def valid_from(start: int) -> list[int]:
+        return list(filter(holds, range(start, start + _LONGEST_PERIOD)))
+
+    starts = range(least, end - _LONGEST_PERIOD, _LONGEST_PERIOD)
+    if not starts or valid_from(starts[-1]):
+        return None
+    place = bisect_left(starts, True, key=lambda start: not valid_from(start))
+    return valid_from(starts[place - 1])[-1] if place else None
 
 
 def _is_run(sizes: list[int]) -> bool:

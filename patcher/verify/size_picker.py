@@ -8,8 +8,8 @@ from itertools import combinations
 
 import sympy
 
-from patcher.graph.ir import Program, leaves, type_of
-from patcher.graph.sizes import Binding, as_function, as_test, expression_of, is_fixed
+from patcher.graph.ir import Program, leaves
+from patcher.graph.sizes import Binding, as_function, as_test, expression_of
 from patcher.graph.types import SYMBOLIC
 from patcher.toolchain.shown_sizes import dynamic_sizes
 
@@ -132,11 +132,3 @@ def _forks(formulas: Sequence[sympy.Basic]) -> list[sympy.Basic]:
         elif "Mod" in type(part).__name__:
             questions.add(sympy.Eq(part, 0, evaluate=False))
     return sorted(questions, key=str)
-
-
-def equate(program: Program, pairs: Sequence[tuple[sympy.Symbol, sympy.Symbol]]) -> None:
-    """Makes each pair one size."""
-    shapes = (type_of(node).shape for node in program.inputs)
-    sizes = {expression_of(n): n for shape in shapes for n in shape if not is_fixed(n)}
-    for a, b in pairs:
-        bool(sizes[a] == sizes[b])  # PyTorch takes the answer for granted from here on

@@ -35,7 +35,7 @@ from patcher.verify.fresh import (
     with_steps,
 )
 from patcher.verify.graph_judge import GraphJudge
-from patcher.verify.size_picker import SizePicker, equate
+from patcher.verify.size_picker import SizePicker
 
 FRESH_TRIALS = 3
 _DRAWS_PER_SPREAD = 3
@@ -174,7 +174,7 @@ class FreshTrials:
         examples = [self._sizes.bind(shapes_of(inputs)) for inputs in self._subject.examples]
         picker = SizePicker(self._program, examples)
         if bound := picker.equal_pairs(tried=False):
-            equate(self._program, bound)
+            self._sizes.equate(bound)
             picker = SizePicker(self._program, examples)
         trials: list[Trial] = []
         for _ in range(2 * _MOST_OTHER_SIZES):
@@ -183,7 +183,7 @@ class FreshTrials:
             trial = self._sized_trial(binding)
             picker.note(binding, is_accepted=trial is not None)
             trials += [trial] if trial else []
-        equate(self._program, picker.equal_pairs(tried=True))
+        self._sizes.equate(picker.equal_pairs(tried=True))
         return trials
 
 

@@ -74,3 +74,15 @@ def test_remote_code_runs_only_behind_its_flag(cli, command):
     assert not Path("ran").exists()
     command("convert", "hf:own", "--trust-remote-code", env={"HF_MODULES_CACHE": "modules"})
     assert Path("ran").exists()
+
+
+@pytest.mark.sweep
+def test_longformer_at_any_length_with_conditions_that_can_be_read(tmp_path):
+    config = transformers.LongformerConfig(**TINY | {"num_hidden_layers": 1}, attention_window=8)
+    model = transformers.LongformerModel(config).eval()
+    patcher.export(model, tmp_path / "m.pt", tokens(21, 2), tokens(40, 0), fp16=False)
+    loaded = patcher.load(tmp_path / "m")
+    assert len(loaded.manifest.conditions) <= 1
+    for inputs in tokens(5, 0), tokens(16, 3), tokens(100, 9):
+        expected = model(**inputs).last_hidden_state.detach()
+        np.testing.assert_allclose(loaded(**inputs)["last_hidden_state"], expected, atol=1e-4)

@@ -55,6 +55,8 @@ FUNCTIONS = {
     "repeat": lambda x: x[:, :1].repeat(1, x.shape[1], 2),
     "fourier mixing": lambda x: torch.fft.fftn(x, dim=(1, 2), norm="ortho").real,
     "fourier filter": lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=1) ** 2, x.shape[1], 1),
+    "overlapping rows": lambda x: x.as_strided((x.shape[1] - 1, 2, 6), (6, 6, 1)) * 2,
+    "overlapping values": lambda x: x.as_strided((x.shape[1], 4), (5, 1), 1) * 2,
     "recurrent": lambda x: LSTM(x),
     **{
         f.__name__: f

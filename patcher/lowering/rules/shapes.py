@@ -190,14 +190,19 @@ def diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Ten
     return take_along(x.flatten(-2), -1, torch.arange(result_shape()[-1]) * (width + 1) + start)
 
 
-@rule(
-    aten.as_strided,
-    aten.as_strided_copy,
-    why="ncnn has no strides",
-    limits="fixed sizes",
-)
-def as_strided(x: Tensor, *layout: Any) -> Tensor:
-    return take_along(x.flatten(), 0, places_in(x, lambda view: view.as_strided(*layout)))
+@rule(aten.as_strided, aten.as_strided_copy, why="ncnn has no strides")
+def as_strided(x: Tensor, shape: list[int], strides: list[int], offset: Any = None) -> Tensor:
+    """Whole rows are looked up where the steps allow it."""
+    start, width = offset or 0, shape[-1] if shape else 1
+    has_rows = bool(shape) and is_one(strides[-1]) and is_fixed(width) and width > 0
+    if has_rows and all(is_empty([n % width]) for n in (x.numel(), start, *strides[:-1])):
+        shape, strides = shape[:-1], strides[:-1]
+    else:
+        width = 1
+    places = torch.full((), start // width)
+    for size, stride in zip(shape, strides, strict=True):
+        places = places[..., None] + torch.arange(size) * (stride // width)
+    return take_along(x.reshape(-1, width), 0, places).reshape(result_shape())
 
 
 def places_in(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ from patcher.net.kinds import Binary, depth_of
 from patcher.net.layers import Layer
 from patcher.net.linear import is_linear_gemm, matrix_of
 from patcher.net.net import Net
-from patcher.net.precision import FEATURE_MASK, FP32_ON_THE_CPU, Form, RowsInFile
+from patcher.net.precision import FEATURE_MASK, FP32_ON_THE_CPU, NO_WINOGRAD, Form, RowsInFile
 from patcher.net.quantizing import rounding
 from patcher.net.quantizing.activations import Activations
 from patcher.net.requantizing import CONVOLUTIONS, INT8_TERM, is_foldable, leveller
@@ -17,7 +17,6 @@ from patcher.net.weights import Weight
 
 _TERM = 18  # the setting that makes a Gemm or an Embed quantised
 PAD_VALUE = 18  # of a convolution, in levels if it is int8
-_NO_WINOGRAD = 64
 _LARGEST_WINOGRAD_SUM = 2**31 // 576  # its int8 form holds 576 times the sum, in an int32
 _BLOCK_CODES = {32: 0, 64: 1, 128: 2}
 _INT8_BLOCK, _INT4_BLOCK = 64, 32
@@ -135,7 +134,7 @@ def int8_convolution(
     settings = {5: 1, INT8_TERM: 2 if layer.kind == "Convolution" else 1}
     magnitudes = np.abs(whole.reshape(layer.setting(0), -1).astype(np.int32)).sum(1)
     if 127 * int(magnitudes.max()) > _LARGEST_WINOGRAD_SUM:
-        settings[FEATURE_MASK] = _NO_WINOGRAD
+        settings[FEATURE_MASK] = NO_WINOGRAD
     return Form("int8", (_changed(layer, settings, weights),))
 
 
