@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 
 from patcher.counts.padded import Padded
-from patcher.counts.places import (
-    LEAST_BOUND,
-    MOST_ROUNDS,
-    MOST_UNBOUNDED,
-    overlapping,
-    owners,
-    survivors,
-)
+from patcher.counts.places import LEAST_BOUND, MOST_UNBOUNDED, owners
+from patcher.counts.suppression import MOST_ROUNDS, survivors
 from patcher.graph.claims import assume
 from patcher.graph.operators import masks_among
 from patcher.graph.sizes import is_fixed, is_one
@@ -66,7 +60,7 @@ def _of_boxes(selector: Selector, boxes: Padded, scores: Padded, overlap: float)
         order = scores.filled(-math.inf).topk(size).indices
     ranked = boxes.filled(0).float().index_select(0, order)
     is_open = (torch.arange(size) < count).float()[None]
-    kept, is_unsettled = survivors(overlapping(ranked[:, :2], ranked[:, 2:], overlap), is_open)
+    kept, is_unsettled = survivors(ranked[:, :2], ranked[:, 2:], overlap, is_open)
     if not is_fixed(size) or size > MOST_ROUNDS:
         assume(~is_unsettled, f"no chain of overlapping boxes is {MOST_ROUNDS} long")
     totals = (kept[0] > 0).cumsum(0)

@@ -18,25 +18,26 @@ def lower_with_guards(
     program: Program, assumptions: Sequence[Assumption], spec: ExportSpec, report: Report
 ) -> tuple[Lowering, Guards]:
     """The guards are added to `program` too. Those that ncnn could not compute are only told of."""
-    guards, first = Guards.of(assumptions), len(program.outputs)
-    guards.add_to(program)
-    lowering = lower(program, spec.disable)
-    checks = [
-        f"the loader refuses other inputs; without it, check that out{first + number} is 0"
-        for number in range(len(guards.guards))
-    ]
-    told = guards.guards
-    if lowering.findings and told:
+    wanted = guards = Guards.of(assumptions)
+    first = len(program.outputs)
+    while True:
+        guards.add_to(program)
+        lowering = lower(program, spec.disable)
+        if not (lowering.findings and guards.guards):
+            break
         guards.remove_from(program)
-        lowering, guards = lower(program, spec.disable), Guards([])
-        checks = ["nothing checks this when the files run: ncnn cannot compute it"] * len(told)
-    for guard, check in zip(told, checks, strict=True):
-        _tell(
-            report,
-            Finding(
-                "guard", f"the files assume that {guard.claim}", "warning", guard.origin, next=check
-            ),
-        )
+        blamed = {finding.origin for finding in lowering.findings}
+        others = [guard for guard in guards.guards if guard.origin not in blamed]
+        guards = Guards(others if len(others) < len(guards.guards) else [])
+    if lowering.findings:
+        return lowering, guards
+    outputs = {id(guard): f"out{first + number}" for number, guard in enumerate(guards.guards)}
+    for guard in wanted.guards:
+        check = "nothing checks this when the files run: ncnn cannot compute it"
+        if output := outputs.get(id(guard)):
+            check = f"the loader refuses other inputs; without it, check that {output} is 0"
+        message = f"the files assume that {guard.claim}"
+        _tell(report, Finding("guard", message, "warning", guard.origin, next=check))
     return lowering, guards
 
 

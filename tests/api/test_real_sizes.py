@@ -26,6 +26,7 @@ def distinct(*shape):
 
 TABLE = nn.Embedding(150_000, 32).requires_grad_(False)
 CASES = {
+    "topk of each class": (lambda x: (*x.topk(200), *x[0, :333].sort()), lambda: distinct(3, 3000)),
     "detector topk": (lambda x: x.flatten(1).topk(300), lambda: distinct(1, 8400, 80)),
     "vocabulary argmax": (lambda x: x.argmax(-1), lambda: torch.randn(1, 8, 150_000)),
     "segmentation argmax": (lambda x: x.argmax(1), lambda: torch.randn(1, 21, 512, 512)),

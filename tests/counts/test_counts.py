@@ -106,3 +106,17 @@ def test_a_model_is_cut_short(exported):
     assert_same(exported(model, x, until=["0", "1"]), lambda x: (model[0](x), model[:2](x)), x)
     with pytest.raises(patcher.UsageError, match="no submodule 'head'"):
         exported(model, x, until="head")
+
+
+def test_boxes_of_one_block_suppress_those_of_the_next(tmp_path):
+    def keep(corners, scores):
+        return ops.nms(torch.cat([corners, corners + 9], 1), scores, 0.3)
+
+    def draw():
+        return torch.randint(150, (601, 2)).float(), torch.randperm(601).float()
+
+    patcher.export(keep, tmp_path / "m.pt", draw(), fp16=False)
+    inputs = draw()
+    (kept,) = patcher.load(tmp_path / "m")(*inputs).values()
+    assert 100 < len(kept) < 500
+    assert kept.tolist() == keep(*inputs).tolist()

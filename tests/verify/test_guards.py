@@ -66,3 +66,15 @@ def test_the_mask_builders_of_transformers_need_no_guard(family):
     inputs = {"input_ids": torch.randint(30, (1, 7)), "attention_mask": torch.ones(1, 7).long()}
     findings = patcher.check(model, inputs)
     assert not [f for f in findings if f.is_error or "the loader refuses" in f.next]
+
+
+def test_a_guard_that_ncnn_cannot_compute_leaves_the_others(converts):
+    def model(x):
+        torch._check_tensor_all(x < 900)
+        return x if torch.linalg.eigvalsh(x.diag()).max() > 99 else x * 2
+
+    converted = converts(model, SIGNED)
+    (unchecked,) = (f for f in converted.result.report.findings if "nothing checks" in f.next)
+    assert "eigvalsh" in unchecked.origin.source
+    with pytest.raises(patcher.UsageError, match="_check_tensor_all"):
+        converted.loaded(SIGNED * 1000)

@@ -71,8 +71,21 @@ def _ranks(x: Tensor) -> Tensor:
 
 def _places_of(ranks: Tensor, wanted: Tensor) -> Tensor:
     """Where in the last axis each wanted rank stands."""
-    hits = (1 - (ranks[..., None, :] - wanted[:, None]).abs()).relu()
-    return (hits * torch.arange(ranks.shape[-1])).sum(-1)
+    return (_hits(ranks, wanted) * torch.arange(ranks.shape[-1])).sum(-1)
+
+
+def _hits(ranks: Tensor, wanted: Tensor) -> Tensor:
+    return (1 - (ranks[..., None, :] - wanted[:, None]).abs()).relu()
+
+
+def _first_places(ranks: Tensor, k: int) -> Tensor:
+    """Of the first k ranks. Many are matched by two digits, which a matrix product then pairs."""
+    if not is_fixed(k) or k <= _RANKED_DIRECTLY:
+        return _places_of(ranks, torch.arange(k))
+    base = 1 << int(k).bit_length() // 2
+    high = (ranks * (1 / base)).floor()
+    rows = _hits(high, torch.arange(-(-k // base))) * torch.arange(ranks.shape[-1])
+    return (rows @ _hits(ranks - high * base, torch.arange(base)).mT).flatten(-2)[..., :k]
 
 
 def _largest(x: Tensor, k: int) -> Tensor:
@@ -101,9 +114,9 @@ def _top_places(x: Tensor, k: int) -> Tensor:
     if k == 1:
         return _first_largest(x, -1)[1]
     if not is_fixed(k) or example_of(size) <= max(_RANKED_DIRECTLY, 1.5 * k):
-        return _places_of(_ranks(x), torch.arange(k))
+        return _first_places(_ranks(x), k)
     places = _largest(x, k) if is_fixed(size) else places_of_largest(x, k)
-    return gather_last(places, _places_of(_ranks(gather_last(x, places)), torch.arange(k)))
+    return gather_last(places, _first_places(_ranks(gather_last(x, places)), k))
 
 
 def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
@@ -125,7 +138,7 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *ordered: bool)
 @rule(aten.sort, why=NO_SORT, limits=_SORT_LIMIT)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Tensor]:
     def find(rows: Tensor) -> Tensor:
-        return _places_of(_ranks(rows if descending else -rows), torch.arange(rows.shape[-1]))
+        return _first_places(_ranks(rows if descending else -rows), rows.shape[-1])
 
     return _picked(x, dim, find)
 

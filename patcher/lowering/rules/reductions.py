@@ -60,12 +60,12 @@ def amin(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return _extreme(aten.amin, x, dims)
 
 
-@rule(aten.any, why="ncnn has no logical reductions")
+@rule(aten.any, aten._is_any_true, why="ncnn has no logical reductions")
 def any_true(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims == [] else amax(x.bool(), dims)
 
 
-@rule(aten.all, why="ncnn has no logical reductions")
+@rule(aten.all, aten._is_all_true, why="ncnn has no logical reductions")
 def all_true(x: Tensor, dims: Any = None, keepdim: bool = False) -> Tensor:
     return x.bool() if dims == [] else amin(x.bool(), dims)
 

@@ -1,12 +1,14 @@
 """The k largest of a long row, found by counting. That costs a few hundred passes over the row,
 where comparing all pairs costs one for each element."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from patcher.counts.places import owners
-from patcher.graph.sizes import is_one
-from patcher.lowering.rules.gather import take_along
+from patcher.graph.sizes import is_fixed, is_one
+from patcher.lowering.rules.gather import LARGEST_INDEX, take_along
 from patcher.lowering.rules.logic import below
 
 _POWERS = 2.0 ** torch.arange(-100, 127, dtype=torch.float64)  # smaller steps could be flushed
@@ -41,6 +43,10 @@ def places_of_largest(x: Tensor, k: int) -> Tensor:
     is_less = below(x, high)
     above, equal = (1 - is_less).cumsum(-1), (is_less - below(x, low)).cumsum(-1)
     totals = (above + torch.minimum(equal, k - above[..., -1:])).long()
-    if all(map(is_one, x.shape[:-1])):
-        return owners(totals.flatten(), k).reshape(*x.shape[:-1], k).float()
+    if (is_fixed(*x.shape) and x.numel() < LARGEST_INDEX) or all(
+        map(is_one, x.shape[:-1])
+    ):  # all rows as one
+        rows = torch.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)
+        places = owners((totals + rows * k).flatten(), rows.numel() * k)
+        return (places.reshape(*x.shape[:-1], k) - rows * x.shape[-1]).float()
     return below(totals[..., None, :], torch.arange(1, k + 1)[:, None]).sum(-1)

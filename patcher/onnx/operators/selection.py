@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patcher.counts.places import LEAST_BOUND, MOST_UNBOUNDED, overlapping, owners, survivors
+from patcher.counts.places import LEAST_BOUND, MOST_UNBOUNDED, owners
+from patcher.counts.suppression import survivors
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed
 from patcher.onnx.choices import assume, bounded
@@ -99,9 +100,9 @@ def suppress(
     order = scores.topk(taken).indices if not is_known(scores) else _best(scores, taken)
     ranked = boxes.gather(1, order.reshape(images, -1, 1).expand(-1, -1, 4))
     corners = _corners(ranked.reshape(images * classes, -1, 4), center_point_box)
-    beats = overlapping(*corners, 0 if overlap is None else overlap.reshape(()))
+    threshold = 0 if overlap is None else overlap.reshape(())
     candidates = is_candidate.sum(2).reshape(-1, 1, 1)
-    kept, is_unsettled = survivors(beats, (torch.arange(taken) < candidates).float())
+    kept, is_unsettled = survivors(*corners, threshold, (torch.arange(taken) < candidates).float())
     is_short = (candidates > taken) & (kept.sum(2, keepdim=True) < min(most, 1 << 24))
     assume(f"the best {room} boxes of each class settle the choice", is_short | is_unsettled)
     return _listed(kept[:, 0].long(), order.flatten(0, 1), int(classes), most)
