@@ -18,7 +18,7 @@ _TAGS: dict[np.dtype, bytes] = {
     INT8: b"\x38\x4b\x0d\x00",
 }
 _ALIGNMENT = 4
-_CHUNK = 1 << 22  # elements that are converted at a time
+_CHUNK = 1 << 18  # elements that are converted at a time
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,16 @@ class Weight:
             file.write(_TAGS[self.dtype])
         values = self.values
         for start in range(0, values.size, _CHUNK):
-            with np.errstate(over="ignore"):
-                file.write(values[start : start + _CHUNK].astype(self.dtype, copy=False).data)
+            file.write(_converted(values[start : start + _CHUNK], self.dtype).data)
         file.write(bytes(-values.size * self.dtype.itemsize % _ALIGNMENT))
+
+
+def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if (values.dtype, dtype) != (FP32, FP16):
+        return values.astype(dtype, copy=False)
+    import torch  # which rounds ten times as fast as numpy; the processes that run ncnn lack it
+
+    return torch.from_numpy(values.copy()).half().numpy()
 
 
 # These two search a file's bytes, so they also work where a layer's layout is not known.

@@ -224,7 +224,7 @@ def _mended(
         with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
             enough = strict if rounds_weights else replace(strict, tolerance=unmet.tolerance)
             if not _failing(full, enough)[0]:
-                exact = full.runner().survey(trial.arrays)
+                exact = full.runner().survey(trial.arrays, net.writers)
                 break
     else:
         return None
@@ -233,7 +233,7 @@ def _mended(
         return wider
     rounded = exact  # which blames no layer, should the run crash
     with _trying(built, wider, unmet) as runs, suppress(ExportError):
-        rounded = runs.runner(unmet.backend).survey(trial.arrays)
+        rounded = runs.runner(unmet.backend).survey(trial.arrays, net.writers)
     return search.fewest_in_fp32(net, wider, exact, rounded, passes, why)
 
 

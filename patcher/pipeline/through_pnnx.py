@@ -1,10 +1,13 @@
 """The stage from a lowered graph to a `Net`: the trace, and one run of pnnx."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from patcher.diagnose.locating import Route
 from patcher.graph.ir import Program, constant_of, type_of
@@ -17,6 +20,7 @@ from patcher.toolchain import pnnx_runner
 from patcher.toolchain.emit import blob_inputs, trace_program
 from patcher.toolchain.files import require_space, save_trace
 from patcher.toolchain.ncnn_files import NcnnFiles
+from patcher.toolchain.process import warm_up_ncnn
 from patcher.toolchain.shown_sizes import shown_blobs
 from patcher.verify.describe import describe
 from patcher.verify.runs import Runs
@@ -79,11 +83,27 @@ def through_pnnx(
     folder.mkdir()
     require_space(folder, _COPIES_OF_WEIGHTS * (size := _bytes_of_constants(program)))
     save_trace(saved := as_saved(lowered, traced), folder / pnnx_runner.TRACE, size)
-    with pnnx_runner.running_pnnx(folder, shown, side_files, spec.timeout) as wait:
+    with (
+        pnnx_runner.running_pnnx(folder, shown, side_files, spec.timeout) as wait,
+        _sparing_a_core(),
+    ):
         prepared = with_test_set(lowered, spec, report)
         valid = valid_sizes(prepared.captured, program, prepared.tests.inputs)
         spec.on_step("Running pnnx")
+        warm_up_ncnn()
+        prepared.tests.work_out_scales()
         return Built(prepared, traced, saved, wait(), valid, folder, spec.timeout)
+
+
+@contextmanager
+def _sparing_a_core() -> Iterator[None]:
+    """PyTorch's threads spin while they wait for one that has lost its core to pnnx."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads - 1, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _bytes_of_constants(program: Program) -> int:

@@ -7,7 +7,7 @@ import json
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,8 @@ def _calls(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
 
 def _survey(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
     summaries: dict[str, Any] = {}
-    for blob, values in _each_blob(model, inputs, keep=False):
+    wanted = set(json.loads(Path("blobs.json").read_text(encoding="utf-8")))
+    for blob, values in _each_blob(model, inputs, keep=False, wanted=wanted):
         if isinstance(values, str):
             summaries[blob] = summaries[values]
         else:
@@ -72,7 +73,7 @@ def _times(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
 
 
 def _each_blob(
-    model: NcnnModel, inputs: list[np.ndarray], keep: bool
+    model: NcnnModel, inputs: list[np.ndarray], keep: bool, wanted: Container[str] = ()
 ) -> Iterator[tuple[str, np.ndarray | str]]:
     """With its values, or with the name of the blob that it is a copy of."""
     ids = {blob.blob for blob in model.manifest.inputs if blob.dtype == "int32"}
@@ -82,7 +83,9 @@ def _each_blob(
             if ids.intersection(layer.inputs[:1]) and layer.kind != "Embed":
                 ids.update(layer.outputs)
             for blob in layer.outputs:
-                if layer.kind == "Split":
+                if wanted and blob not in wanted:
+                    continue
+                if layer.kind == "Split" and (not wanted or layer.inputs[0] in wanted):
                     yield blob, layer.inputs[0]
                     continue
                 status, mat = extractor.extract(blob)

@@ -3,7 +3,7 @@
 import json
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,10 @@ class NcnnRunner:
             results = self._ask(job, trials, Path(folder))
         return [[_array(*output) for output in outputs] for outputs in results]
 
-    def survey(self, inputs: Arrays) -> Survey:
+    def survey(self, inputs: Arrays, blobs: Iterable[str] = ()) -> Survey:
+        """Of these blobs, or of all."""
         with tempfile.TemporaryDirectory(dir=self.files.folder) as folder:
+            Path(folder, "blobs.json").write_text(json.dumps([*blobs]), encoding="utf-8")
             (found,) = self._ask("survey", [inputs], Path(folder))
         return {
             blob: BlobSummary(shape, _array(*sample), problem)

@@ -89,6 +89,13 @@ def run_module(
         wait()
 
 
+def warm_up_ncnn() -> None:
+    """Returns at once. The first run then need not wait for Python to start."""
+    if CAN_FORK:
+        python = this_python()
+        _SERVERS.started(python.command, _environment(dict(python.environment)))
+
+
 def run_in_ncnn(
     module: str, arguments: list[str], folder: Path, timeout: float, python: Python
 ) -> None:

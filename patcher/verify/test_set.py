@@ -59,6 +59,10 @@ class TestSet:
         errors = [error for error, _, _ in rows]
         return Verdict(errors, failures, any(tied for _, tied in judged), hardest)
 
+    def work_out_scales(self) -> None:
+        """The judge keeps them, so a verdict's longest part can be done at an idle moment."""
+        self.verdict([trial.expected for trial in self.trials], 1)
+
     def only(self, trials: Sequence[Trial]) -> "TestSet":
         """These trials, judged as they would be among the others."""
         return replace(self, trials=list(trials), scales_from=self.scales_from or self.trials)
