@@ -16,24 +16,28 @@ from patcher.graph.sizes import Binding, SizeAssumption
 from patcher.sources.subject import Subject, shapes_of
 
 
-def capture_all_sizes(subject: Subject, disabled: Collection[str]) -> Captured:
+def capture_all_sizes(
+    subject: Subject, disabled: Collection[str], at: Sequence[Tensor] | None = None
+) -> Captured:
     """The attempt that assumes the least. The caller judges what it still assumes.
 
     A shortcut for one size, such as "pad only if needed", shows in one example alone, so both
-    are tried.
+    are tried, unless `at` names the one to run.
     """
-    captured = _best_attempt(subject, disabled)
+    captured = _best_attempt(subject, disabled, at)
     # `len`, `int` and `min` fix a count as they do a size.
     if files := {item.origin.file for item in captured.frozen if item.is_about_count}:
         with _sizes_as_numbers(files):
-            return _best_attempt(subject, disabled)
+            return _best_attempt(subject, disabled, at)
     return captured
 
 
-def _best_attempt(subject: Subject, disabled: Collection[str]) -> Captured:
+def _best_attempt(
+    subject: Subject, disabled: Collection[str], at: Sequence[Tensor] | None
+) -> Captured:
     if not subject.dynamic_axes:
         return capture(subject, subject.examples[0], disabled)
-    usable = [x for x in subject.examples[:2] if not _has_dynamic_one(subject, x)]
+    usable = [at] if at else [x for x in subject.examples[:2] if not _has_dynamic_one(subject, x)]
     if not usable:
         raise UsageError("in one of the two examples, every size that varies must be at least 2")
     attempts: list[tuple[int, int, int, Captured]] = []

@@ -13,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 from patcher.capture.size_numbers import as_size_formula
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.evaluate import evaluate
+from patcher.graph.inference import is_always_dense
 from patcher.graph.ir import Program, leaves, map_leaves, origin_of
 from patcher.graph.operators import READ_VALUES, is_sized_by_values
 from patcher.graph.recorder import Args, Kwargs, Recorder
-from patcher.graph.sizes import Sizes
+from patcher.graph.sizes import Sizes, is_fixed
 from patcher.graph.types import TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import OpOverload, storage_key, without_modes
@@ -133,6 +134,14 @@ class PythonEscapes(TorchFunctionMode):
                 return function(*args, **kwargs)
         if function in (Tensor.__getitem__, Tensor.__setitem__) and self._recorder.fake:
             args = (args[0], _with_symbolic_bounds(args[1]), *args[2:])
+        if (
+            function is Tensor.contiguous
+            and len(args) == 1
+            and not (kwargs or is_fixed(*args[0].shape))
+        ):
+            # PyTorch would ask about the strides, and make each answer a condition.
+            x = args[0]
+            return x if is_always_dense(x) else x.clone(memory_format=torch.contiguous_format)
         if function is torch.linspace and self._recorder.varies((args, kwargs.get("steps"))):
             return _linspace(*args, **kwargs)
         if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and args:

@@ -23,7 +23,8 @@ def survivors(low: Tensor, high: Tensor, threshold: Any, is_open: Tensor) -> tup
     count = min(max(size // _LEAST_BLOCK, 1), _MOST_BLOCKS) if is_fixed(size) else 1
     allowed = (high - low).prod(-1, keepdim=True).relu() * (threshold / (1 + threshold))
     columns = *low.chunk(2, -1), *high.chunk(2, -1), allowed
-    kept, unsettled = [], []
+    kept: list[Tensor] = []
+    unsettled = []
     for start, end in pairwise(size * number // count for number in range(count + 1)):
         own, row = [x[..., start:end, :] for x in columns], is_open[..., start:end]
         if kept:

@@ -4,8 +4,9 @@ With dynamic shapes PyTorch asks sympy a hundred questions about strides for eac
 minutes in a deep network. The commonest calls are therefore worked out here.
 """
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, zip_longest
 from typing import Any
 
@@ -17,20 +18,19 @@ from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.layouts import remembered
 from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import Sizes, example_of, expression_of, is_fixed, is_one, same_sizes
-from patcher.graph.types import TensorType
-from patcher.torch_private import OpOverload, fake_view, schema, storage_key
+from patcher.graph.types import SYMBOLIC, TensorType
+from patcher.torch_private import OpOverload, fake_view, fake_with_layout, schema, storage_key
 
 aten = torch.ops.aten
 
-# These give a dense result whatever the strides of their operand.
-_ALONG_AN_AXIS = {aten.cumsum.default, aten.log_softmax.int, aten.softmax.int}
+_CONVOLUTIONS = {aten.conv1d.default, aten.conv2d.default, aten.conv3d.default}
+_KEEP_SHAPE = {aten.clone.default, aten.cumsum.default, aten.log_softmax.int, aten.softmax.int}
 
 
 def infer(sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = map_leaves(Tensor, sizes.as_fake, (args, kwargs))
-    if args and not kwargs and (shape := _dense_shape(op, *args)) and not is_fixed(*shape):
-        small = map_leaves(Tensor, lambda x: _small(sizes, x), map_leaves(torch.SymInt, _two, args))
-        return sizes.fake(TensorType(tuple(shape), infer(sizes, op, small, {}).dtype))
+    if args and (shape := _new_shape(sizes, op, *args)) and not is_fixed(*shape):
+        return _laid_out_as_the_example(sizes, op, args, kwargs, shape)
     if op.overloadpacket.__name__.startswith("fft_"):
         # The norm changes no shape, and its square root would fix a dynamic size.
         args = tuple(None if isinstance(value, str) else value for value in args)
@@ -38,46 +38,86 @@ def infer(sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
         _note_unsqueezed(sizes, *args)
     if "pool" in op.__name__ and (result := _pooled_upwards(sizes, op, args, kwargs)) is not None:
         return result
-    is_reshape = op in (aten.reshape.default, aten.view.default)
-    if is_reshape and (result := _reshaped(sizes, op, *args)) is not None:
+    is_dynamic_view = (
+        op in _VIEWS and not kwargs and not is_fixed(*args[0].shape, *leaves(args[1:]))
+    )
+    if is_dynamic_view and (result := _VIEWS[op](sizes, op, *args)) is not None:
         return result
     return remembered(lambda: sizes.run_on_fakes(op, args, kwargs), op, args, kwargs)
 
 
-def _two(size: Any) -> int:
-    return example_of(size) if is_fixed(size) else 2
+def _laid_out_as_the_example(
+    sizes: Sizes, op: OpOverload, args: Any, kwargs: dict[str, Any], shape: Sequence[Any]
+) -> Tensor:
+    """On the example's sizes, PyTorch checks the call, and finds the dtype and the axes' order."""
+
+    def fixed(x: Tensor) -> Tensor:
+        sample = _sample(x)
+        return fake_with_layout(x, False, x.dtype, sample.shape, sample.stride(), 0)
+
+    args, kwargs = map_leaves(Tensor, fixed, map_leaves(SYMBOLIC, example_of, (args, kwargs)))
+    sample = remembered(lambda: sizes.run_on_fakes(op, args, kwargs), op, args, kwargs)
+    memory = sizes.fake(TensorType(tuple(shape), sample.dtype))
+    strides = None if sample.is_contiguous() else _strides_like(sample, shape)
+    return memory if strides is None else fake_view(memory, shape, strides)
 
 
-def _small(sizes: Sizes, x: Tensor) -> Tensor:
-    """A stand-in of fixed shape, on which PyTorch checks the call and finds the dtype."""
-    return sizes.fake(TensorType(tuple(map(_two, x.shape)), x.dtype))
+def _strides_like(sample: Tensor, shape: Sequence[Any]) -> list[Any] | None:
+    """With the axes in the sample's order. None if that has gaps or overlaps."""
+    order = list(range(sample.ndim))
+    if not sample.is_contiguous():
+        order.sort(key=sample.stride, reverse=True)
+    if not sample.permute(order).is_contiguous():
+        return None
+    strides = _dense_strides([shape[dim] for dim in order])
+    return [strides[order.index(dim)] for dim in range(sample.ndim)]
 
 
-def _dense_shape(op: OpOverload, x: Any, *others: Any) -> Sequence[Any] | None:
-    """Of a call that makes one new dense tensor, if it is evident and needs no condition."""
+def _new_shape(sizes: Sizes, op: OpOverload, x: Any, *others: Any) -> Sequence[Any] | None:
+    """Of a call that makes one new tensor, if it is evident."""
     tensors = [y for y in leaves((x, others)) if isinstance(y, Tensor)]
     if not isinstance(x, Tensor) or all(is_fixed(*y.shape) for y in tensors):
         is_sized = op is aten.upsample_nearest2d.vec and others[0]
-        return (*x.shape[:2], *others[0]) if is_sized and x.is_contiguous() else None
-    if op in _ALONG_AN_AXIS:
+        return (*x.shape[:2], *others[0]) if is_sized else None
+    if op in _KEEP_SHAPE:
         return x.shape
+    if op is aten.linear.default and is_fixed(x.shape[-1], *others[0].shape):
+        return (*x.shape[:-1], *others[0].shape[:-1])
     if op is aten.grid_sampler.default:
         grid = others[0].shape
         return (*x.shape[:2], *grid[1:-1]) if same_sizes(x.shape[:1], grid[:1]) else None
+    if op in _CONVOLUTIONS and is_fixed(x.shape[1], *others[0].shape) and x.ndim == others[0].ndim:
+        return _convolved(x, *others)
+    if op is aten.layer_norm.default:
+        return x.shape if is_fixed(*others[0], *x.shape[x.ndim - len(others[0]) :]) else None
     if op is aten.batch_norm.default:
-        return x.shape if is_fixed(x.shape[1]) and _sample(x).is_contiguous() else None
+        return x.shape if is_fixed(x.shape[1]) else None
     is_pure = not (schema(op).is_mutable or op.is_view) and len(schema(op).returns) == 1
     if torch.Tag.pointwise in op.tags and is_pure:
-        return _broadcast(tensors) if all(_sample(y).is_contiguous() for y in tensors) else None
+        return _broadcast(sizes, tensors)
     return None
 
 
-def _broadcast(tensors: Sequence[Tensor]) -> list[Any] | None:
+def _convolved(x: Tensor, weight: Tensor, bias: Any = None, *options: Any) -> list[Any]:
+    count, given = x.ndim - 2, [*options, *([1], [0], [1])[len(options) :]]
+    per_axis = [(list(values) * count)[:count] for values in given[:3]]
+    rows = zip(x.shape[2:], weight.shape[2:], *per_axis, strict=True)
+    lengths = [(n + (2 * p - d * (k - 1) - 1)) // s + 1 for n, k, s, p, d in rows]
+    return [x.shape[0], weight.shape[0], *lengths]
+
+
+def _broadcast(sizes: Sizes, tensors: Sequence[Tensor]) -> list[Any] | None:
+    """PyTorch learns from it that two plain sizes are equal. Over formulas it would labour."""
     shape: list[Any] = []
     for column in zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1):
         size, *others = [n for n in column if not is_one(n)] or [1]
-        if not same_sizes([size] * len(others), others):
-            return None
+        for other in (other for other in others if not same_sizes([size], [other])):
+            pair = expression_of(size), expression_of(other)
+            if example_of(size) != example_of(other) or not all(
+                n.atoms(sympy.Function) for n in pair
+            ):
+                return None
+            sizes.note_condition(sympy.Eq(*pair, evaluate=False))
         shape.insert(0, size)
     return shape
 
@@ -119,8 +159,6 @@ def _pooled_upwards(
 
 def _reshaped(sizes: Sizes, op: OpOverload, x: Tensor, shape: Sequence[Any]) -> Tensor | None:
     """None leaves the call to PyTorch, which learns from it that two plain sizes are equal."""
-    if is_fixed(*x.shape, *shape):
-        return None
     old, new = (list(map(expression_of, each)) for each in (x.shape, shape))
     sample = _sample(x)
     try:
@@ -129,14 +167,19 @@ def _reshaped(sizes: Sizes, op: OpOverload, x: Tensor, shape: Sequence[Any]) -> 
         return None
     ratio, shape = sympy.Mul(*old) / sympy.Mul(*new), list(shape)
     ratio = ratio if sympy.denom(ratio) == 1 else sympy.factor(ratio)
-    if -1 in new:
-        if sympy.denom(ratio) != 1:
-            return None
+    if -1 in new and sympy.denom(ratio) == 1:
         shape[new.index(-1)] = sizes.size_of(-ratio, result.shape[new.index(-1)])
+    elif -1 in new:  # PyTorch would take a 1 for fixed too, and slowly
+        is_one_here = result.shape[place := new.index(-1)] == 1
+        return (
+            _reshaped(sizes, op, x, [*shape[:place], 1, *shape[place + 1 :]])
+            if is_one_here
+            else None
+        )
     elif ratio != 1 and not any(size.atoms(sympy.Function) for size in old + new):
         return None
     is_view = storage_key(result) == storage_key(sample)
-    strides = _dense_strides(shape) if sample.is_contiguous() else _kept_strides(x, shape)
+    strides = (is_view and _strides_like(result, shape)) or _kept_strides(x, shape)
     if is_view and strides is None:
         return None
     if -1 not in new and ratio != 1:
@@ -144,6 +187,18 @@ def _reshaped(sizes: Sizes, op: OpOverload, x: Tensor, shape: Sequence[Any]) -> 
     if is_view:
         return fake_view(x, shape, strides)
     return sizes.fake(TensorType(tuple(shape), x.dtype))
+
+
+def _flattened(sizes: Sizes, op: OpOverload, x: Tensor, first: int = 0, last: int = -1) -> Any:
+    start, end = first % x.ndim, last % x.ndim + 1
+    shape = [*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:]]
+    return _reshaped(sizes, aten.reshape.default, x, shape) if end - start > 1 else None
+
+
+def _permuted(sizes: Sizes, op: OpOverload, x: Tensor, *how: Any) -> Tensor:
+    numbered = torch.empty_strided([2] * x.ndim, [*range(x.ndim)], device="meta")
+    order = op(numbered, *how).stride()
+    return fake_view(x, [x.shape[dim] for dim in order], [x.stride(dim) for dim in order])
 
 
 def _kept_strides(x: Tensor, shape: Sequence[Any]) -> list[Any] | None:
@@ -154,5 +209,20 @@ def _kept_strides(x: Tensor, shape: Sequence[Any]) -> list[Any] | None:
     return [1 if is_one(size) else x.stride(kept.pop(0)) for size in shape]
 
 
+def is_always_dense(x: Tensor) -> bool:
+    axes = [dim for dim, size in enumerate(x.shape) if not is_one(size)]
+    dense = _dense_strides(x.shape)
+    return same_sizes([x.stride(dim) for dim in axes], [dense[dim] for dim in axes])
+
+
 def _dense_strides(shape: Sequence[Any]) -> list[Any]:
     return list(accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
+
+
+_VIEWS: dict[OpOverload, Callable[..., Tensor | None]] = {
+    aten.flatten.using_ints: _flattened,
+    aten.permute.default: _permuted,
+    aten.reshape.default: _reshaped,
+    aten.transpose.int: _permuted,
+    aten.view.default: _reshaped,
+}

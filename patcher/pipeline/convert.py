@@ -1,6 +1,9 @@
 """The way through: task -> capture -> lower -> pnnx -> net passes -> verify -> write."""
 
+import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from patcher.pipeline.blob_roles import with_initial_states
 from patcher.pipeline.generating import bundle_generator
 from patcher.pipeline.model_targets import check_targets_and_write_onnx
 from patcher.pipeline.precision import choose_precision, stock_fp16_findings
-from patcher.pipeline.preparing import Prepared, capture_and_lower, prove_in_torch
+from patcher.pipeline.preparing import Lowered, Prepared, capture_and_lower, prove_in_torch
 from patcher.pipeline.proving import prove, proved_sizes
 from patcher.pipeline.quantized_files import (
     check_calibration,
@@ -72,8 +75,27 @@ def convert(
 def _convert_entry(
     entry: EntryPoint, spec: ExportSpec, destinations: Destinations, folder: Path, report: Report
 ) -> Proved:
+    """Sizes that were added to the user's are given up if they are what fails."""
+    earlier, own_spec = deepcopy(report), entry.adjusted(spec)
+    lowered = capture_and_lower(entry.subject, own_spec, report, widen=entry.takes_random_inputs)
+    if len(lowered.examples) > len(entry.subject.examples):
+        with suppress(ExportError):
+            return _convert_lowered(lowered, entry, spec, destinations, folder, report)
+        vars(report).update(vars(earlier))
+        shutil.rmtree(folder, ignore_errors=True)
+        lowered = capture_and_lower(entry.subject, own_spec, report)
+    return _convert_lowered(lowered, entry, spec, destinations, folder, report)
+
+
+def _convert_lowered(
+    lowered: Lowered,
+    entry: EntryPoint,
+    spec: ExportSpec,
+    destinations: Destinations,
+    folder: Path,
+    report: Report,
+) -> Proved:
     targets, spec = export_targets(spec), entry.adjusted(spec)
-    lowered = capture_and_lower(entry.subject, spec, report)
     lowered = lowered if entry.takes_random_inputs else replace(lowered, others=[])
     built = through_pnnx(lowered, spec, destinations, folder, report)
     onnx_files = check_targets_and_write_onnx(

@@ -15,6 +15,7 @@ from patcher.lowering.blobs import blob_findings
 from patcher.pipeline.blob_roles import fed_back, mark_roles
 from patcher.pipeline.guarding import lower_with_guards, own_guard_findings
 from patcher.pipeline.purifying import capture_pure
+from patcher.pipeline.widening import widened
 from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch, Report
 from patcher.sources.spec import ExportSpec
@@ -60,7 +61,7 @@ class Prepared:
 
 
 def capture_and_lower(
-    subject: Subject, spec: ExportSpec, report: Report, has_loader: bool = True
+    subject: Subject, spec: ExportSpec, report: Report, has_loader: bool = True, widen: bool = False
 ) -> Lowered:
     """Most errors are only added to the report, so that one run tells of them all.
 
@@ -76,6 +77,8 @@ def capture_and_lower(
         captured = capture_all_sizes(subject, spec.disable)
     _require_claims(subject, captured.program)
     examples = examples if subject is given else example_trials(subject)
+    if widen and subject is given and not size_findings(subject, captured.program, examples):
+        subject, captured, examples = widened(subject, captured, examples, spec)
     graph, names = captured.program, _all_output_names(subject, captured)
     report.findings += captured.findings + _result_findings(captured, examples[0])
     report.findings += own_guard_findings(subject)

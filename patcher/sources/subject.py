@@ -106,6 +106,11 @@ class Subject:
         wider.examples = [[*x, *(each[i] for each in values)] for i, x in enumerate(self.examples)]
         return wider
 
+    def with_example(self, example: list[Tensor]) -> "Subject":
+        other = copy.copy(self)
+        other.examples = [*self.examples, example]
+        return other
+
     def counted(self, most: int | None) -> "Subject":
         other = copy.copy(self)
         other.bounds = Bounds(most, next(iter(self.dynamic_axes), None))

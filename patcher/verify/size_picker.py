@@ -3,19 +3,23 @@
 import math
 import random
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import combinations
 
 import sympy
+from torch import Tensor
 
 from patcher.graph.ir import Program, leaves
 from patcher.graph.sizes import Binding, as_function, as_test, expression_of
 from patcher.graph.types import SYMBOLIC
+from patcher.sources.subject import shapes_of
 from patcher.toolchain.shown_sizes import dynamic_sizes
 
 Point = tuple[int, ...]  # a value for each free size
 
 _COMBINATIONS = 300
+_STEPS_BETWEEN = 33
 _FARTHEST = 16  # times the larger example, for the other side of a bound
 
 
@@ -121,6 +125,29 @@ class SizePicker:
             if a != b:
                 traits.add(("apart", i, j, a > b))
         return traits
+
+
+def excluded_sizes(program: Program, examples: Sequence[Sequence[Tensor]]) -> list[Binding]:
+    """Sizes between the first two examples, or just past them, that break the graph's conditions.
+
+    Those that break the most come first.
+    """
+    sizes, symbols = program.sizes, program.sizes.free_symbols
+    conditions = {sizes.current(condition.expression) for condition in sizes.conditions}
+    if not (symbols and (conditions := {c for c in conditions if c.free_symbols})):
+        return []
+    first, second = ([sizes.bind(shapes_of(x))[s] for s in symbols] for x in examples[:2])
+    ends = [(min(pair), max(pair)) for pair in zip(first, second, strict=True)]
+    shares = (step / _STEPS_BETWEEN for step in range(_STEPS_BETWEEN))
+    points = [tuple(low + int((high - low) * share) for low, high in ends) for share in shares]
+    points += [tuple(high + step for _, high in ends) for step in range(1, _STEPS_BETWEEN)]
+    answers = as_function(sympy.Tuple(*conditions), symbols)
+    broken: dict[Point, int] = {}
+    for point in (point for point in points if min(point) > 1):
+        with suppress(ArithmeticError, ValueError):
+            broken[point] = sum(not holds for holds in answers(*point))
+    worst = sorted(filter(broken.__getitem__, broken), key=lambda point: -broken[point])
+    return [dict(zip(symbols, point, strict=True)) for point in worst]
 
 
 def _forks(formulas: Sequence[sympy.Basic]) -> list[sympy.Basic]:

@@ -135,3 +135,41 @@ def test_a_saved_trace_fails_at_sizes_that_it_would_get_wrong(tmp_path):
             scaled(x)
     subprocess.run([pnnx.EXEC_PATH, "m.pt", "inputshape=[1,2,8]"], cwd=tmp_path, check=True)
     assert (tmp_path / "m.ncnn.param").read_text().splitlines()[1] == "2 2"  # layers and blobs
+
+
+def restored_after_halving(x):
+    y = x.unfold(1, 2, 2).mean(-1).repeat_interleave(2, 1)
+    if y.shape[1] < x.shape[1]:
+        y = torch.nn.functional.pad(y, (0, 0, 0, x.shape[1] - y.shape[1]))
+    return y * 2
+
+
+def cropped_only_if_needed(x):
+    return (x[:, : -(x.shape[1] % 4)] if x.shape[1] % 4 == 3 else x[:, : x.shape[1] // 4 * 4]) * 2
+
+
+@pytest.mark.parametrize("model", [restored_after_halving, cropped_only_if_needed])
+def test_a_branch_that_neither_example_takes_is_looked_into(model, converts):
+    converted = converts(model, torch.randn(1, 12, 3), inputs2=torch.randn(1, 20, 3))
+    assert not converted.loaded.manifest.conditions
+    for length in range(8, 16):
+        converted.assert_matches(torch.randn(1, length, 3))
+
+
+def test_a_branch_that_no_graph_can_share_stays_a_condition(converts):
+    def model(x):
+        return x.sin() if x.shape[1] % 2 else x.cos()
+
+    loaded = converts(model, torch.randn(1, 12, 3), inputs2=torch.randn(1, 20, 3)).loaded
+    with pytest.raises(patcher.UsageError, match="multiple of 2"):
+        loaded(torch.randn(1, 13, 3))
+
+
+def test_sizes_that_were_added_are_given_up_if_they_do_not_convert(converts):
+    def model(x):
+        spare = x.shape[1] % 2
+        return x * 2 + torch.linalg.eigvalsh(x[0, :3]) * spare if spare else x * 2
+
+    converted = converts(model, torch.randn(1, 12, 3), inputs2=torch.randn(1, 20, 3))
+    assert converted.result.report.ok
+    assert len(converted.loaded.manifest.conditions) == 1
