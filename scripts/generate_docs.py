@@ -1,8 +1,9 @@
 """Writes docs/operators.md from the rules, and docs/models.md from the scoreboard's last run."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,22 @@ OUTCOMES = {
     "wrong": "exits with 0, wrong",
     "refused": "fails",
     "crashed": "crashes or hangs",
+}
+
+SWEEPS_INTRODUCTION = """\
+`scripts/scoreboard/sweep` goes through every architecture of transformers, shrunk, and the smallest model
+of each of timm's families, at its real size. All have random weights, with which some amplify float32's
+own rounding beyond the tolerance of 0.001."""
+CAUSES = {
+    "cpmant": "It makes a Python list of the positions.",
+    "deimv2": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.0007.",
+    "dory": "It amplifies rounding: shaking the last bits moves it by 0.005 in PyTorch.",
+    "funnel": "It makes a Python list of the positions.",
+    "halonet_h1": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.15.",
+    "levit": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.014.",
+    "recurrent_gemma": "It has a Python loop over the sequence.",
+    "rwkv": "It has a Python loop over the sequence.",
+    "xlstm": "It has a Python loop over chunks of the sequence.",
 }
 
 OPERATORS_INTRODUCTION = """\
@@ -129,8 +146,27 @@ def results(tool: str, suite: str) -> dict[str, Any]:
     return {result["name"]: result for result in map(json.loads, lines)}
 
 
+def sweeps_section() -> list[str]:
+    totals, failures = [], defaultdict(list)
+    for library, sizes in product(("transformers", "timm"), ("fixed", "dynamic")):
+        found = results("patcher", f"all_{library}_{sizes}").values()
+        counts = Counter(result["outcome"] for result in found)
+        share = f"{counts['ok']} of {len(found)} ({counts['ok'] / len(found):.1%})"
+        totals.append((library, sizes, share, counts["wrong"] + counts["unloadable"]))
+        for result in (result for result in found if result["outcome"] != "ok"):
+            name = result["name"].rpartition(".")[2]
+            failures[name, CAUSES.get(name, result["detail"])].append(sizes)
+    rows = [(name, " and ".join(sizes), cause) for (name, cause), sizes in failures.items()]
+    return [
+        "## Whole libraries",
+        SWEEPS_INTRODUCTION,
+        table(("Library", "Sizes", "Converted correctly", "Silent failures"), totals),
+        table(("Not converted", "Sizes", "Cause"), rows),
+    ]
+
+
 def models_page() -> str:
-    parts = ["# Models", STAMP, MODELS_INTRODUCTION]
+    parts = ["# Models", STAMP, MODELS_INTRODUCTION, *sweeps_section()]
     for suite, heading in (
         ("pretrained", "Published weights"),
         ("models", "Architectures, at toy size with random weights"),
