@@ -29,9 +29,9 @@ OUTCOMES = {
 }
 
 SWEEPS_INTRODUCTION = """\
-`scripts/scoreboard/sweep` goes through every architecture of transformers, shrunk, and the smallest model
-of each of timm's families, at its real size. All have random weights, with which some amplify float32's
-own rounding beyond the tolerance of 0.001."""
+`scripts/scoreboard/sweep` goes through every architecture of transformers, shrunk, and the
+smallest model of each of timm's families, at its real size. All have random weights, with which
+some amplify float32's own rounding beyond the tolerance of 0.001."""
 CAUSES = {
     "cpmant": "It makes a Python list of the positions.",
     "deimv2": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.0007.",

@@ -88,6 +88,10 @@ def _new_shape(sizes: Sizes, op: OpOverload, x: Any, *others: Any) -> Sequence[A
         return (*x.shape[:2], *grid[1:-1]) if same_sizes(x.shape[:1], grid[:1]) else None
     if op in _CONVOLUTIONS and is_fixed(x.shape[1], *others[0].shape) and x.ndim == others[0].ndim:
         return _convolved(x, *others)
+    if op is aten.pad.default and not is_fixed(*others[0]):
+        pairs = reversed([*zip(others[0][::2], others[0][1::2], strict=True)])
+        first = x.ndim - len(others[0]) // 2
+        return [*x.shape[:first], *map(_padded, x.shape[first:], map(sum, pairs))]
     if op is aten.layer_norm.default:
         return x.shape if is_fixed(*others[0], *x.shape[x.ndim - len(others[0]) :]) else None
     if op is aten.batch_norm.default:
@@ -96,6 +100,20 @@ def _new_shape(sizes: Sizes, op: OpOverload, x: Any, *others: Any) -> Sequence[A
     if torch.Tag.pointwise in op.tags and is_pure:
         return _broadcast(sizes, tensors)
     return None
+
+
+def _padded(size: Any, amount: Any) -> Any:
+    """Padding up to a multiple gets a formula with no remainder, or each level would triple it."""
+
+    def is_remainder(part: sympy.Basic) -> bool:
+        return "Mod" in type(part).__name__ and part.args[1] == added.args[1]
+
+    added = expression_of(amount)
+    if len(added.args) == 2 and added.args[1].is_Integer and is_remainder(added):
+        total = (added + expression_of(size)).replace(is_remainder, lambda part: part.args[0])
+        if total.is_Integer and total % (step := int(added.args[1])) == 0:
+            return (size + step - 1) // step * step
+    return size + amount
 
 
 def _convolved(x: Tensor, weight: Tensor, bias: Any = None, *options: Any) -> list[Any]:

@@ -104,7 +104,8 @@ def valid_sizes(captured: Program, lowered: Program, verified: Inputs) -> ValidS
         return ValidSizes({}, [])
     bindings = [sizes.bind(shapes_of(inputs)) for inputs in verified]
     assumed = [sizes.current(condition.expression) for condition in sizes.conditions]
-    assumed += [sympy.Ge(size, 1) for size in dynamic_sizes(lowered, lowered.live_nodes())]
+    lengths = dynamic_sizes(lowered, lowered.live_nodes())
+    assumed += [sympy.Ge(factor, 1) for size in lengths for factor in _factors(size)]
     joint = {lookup: lookup.as_condition(bindings) for lookup in lookups_by_position(captured)}
     assumed += [condition for condition in joint.values() if condition is not None]
     assumed = [c for c in dict.fromkeys(assumed) if c.free_symbols]
@@ -127,8 +128,14 @@ def valid_sizes(captured: Program, lowered: Program, verified: Inputs) -> ValidS
     return ValidSizes(ranges, plain_conditions(others, ranges))
 
 
+def _factors(size: sympy.Basic) -> Sequence[sympy.Basic]:
+    """`height * width` is positive if both are, and each of those is a plain bound."""
+    parts = sympy.Mul.make_args(size)
+    return parts if all(part.is_integer and not part.is_negative for part in parts) else [size]
+
+
 def _is_evident(condition: sympy.Basic, ranges: dict[sympy.Symbol, tuple[int, int | None]]) -> bool:
-    """Whether the lower bounds alone prove it, as they do `height * width >= 1`."""
+    """Whether the lower bounds alone prove it, as they do `height + width >= 2`."""
     above = {
         s: least + sympy.Dummy(integer=True, nonnegative=True) for s, (least, _) in ranges.items()
     }

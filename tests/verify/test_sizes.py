@@ -173,3 +173,18 @@ def test_sizes_that_were_added_are_given_up_if_they_do_not_convert(converts):
     converted = converts(model, torch.randn(1, 12, 3), inputs2=torch.randn(1, 20, 3))
     assert converted.result.report.ok
     assert len(converted.loaded.manifest.conditions) == 1
+
+
+def test_windows_of_a_padded_map_leave_no_condition(converts):
+    def model(x):
+        for _ in range(2):
+            _, channels, high, wide = (x := F.avg_pool2d(x, 2)).shape
+            y = F.pad(x, (0, (3 - wide % 3) % 3, 0, -high % 3))
+            windows = y.view(channels, y.shape[2] // 3, 3, y.shape[3] // 3, 3).transpose(2, 3)
+            y = windows.contiguous().view(channels, -1, 9).softmax(-1).view(windows.shape)
+            x = y.transpose(2, 3).reshape(1, channels, -1, y.shape[2] * 3)[..., :high, :wide]
+        return x
+
+    converted = converts(model, torch.randn(1, 2, 28, 32), inputs2=torch.randn(1, 2, 44, 52))
+    assert not converted.loaded.manifest.conditions
+    converted.assert_matches(torch.randn(1, 2, 36, 41))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patcher.graph.sizes import as_function, expression_of, is_fixed
-from patcher.lowering.operands import with_size
+from patcher.lowering.operands import result_shape, with_size
 from patcher.lowering.rules import alias
 from patcher.lowering.rules.gather import take_along
 from patcher.plugins import rule
@@ -69,8 +69,8 @@ def _bounds(amounts: list[int]) -> list[int] | None:
 
 def _cropped_to(padded: Tensor, amounts: list[int], added: list[int]) -> Tensor:
     for place in range(0, len(amounts), 2):
-        dim, (before, after) = -1 - place // 2, (added[i] - amounts[i] for i in (place, place + 1))
-        padded = padded.narrow(dim, before, padded.shape[dim] - before - after)
+        dim = -1 - place // 2
+        padded = padded.narrow(dim, added[place] - amounts[place], result_shape()[dim])
     return padded
 
 
