@@ -40,6 +40,8 @@ CAUSES = {
     "halonet_h1": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.15.",
     "levit": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.014.",
     "recurrent_gemma": "It has a Python loop over the sequence.",
+    "rexnet_100": "It amplifies rounding: PyTorch's own float32 and float64 differ by 0.0014.",
+    "sam2_hiera_tiny": "The formula for its number of windows is longer than ncnn can read.",
     "rwkv": "It has a Python loop over the sequence.",
     "xlstm": "It has a Python loop over chunks of the sequence.",
 }

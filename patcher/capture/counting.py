@@ -20,7 +20,7 @@ from patcher.counts.steps import Call, step_for
 from patcher.errors import ExportError, Unsupported
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.claims import assume
-from patcher.graph.evaluate import evaluate
+from patcher.graph.evaluate import Evaluator
 from patcher.graph.intervals import Intervals, is_integer
 from patcher.graph.ir import ancestors, constant_of, leaves, map_leaves, type_of
 from patcher.graph.operators import READ_VALUES, is_sized_by_values, masks_among
@@ -49,6 +49,7 @@ class CountingRecorder(ModelRecorder):
         """The first of `examples` is the one that runs."""
         super().__init__(builder, sizes, examples[0], fake=True)
         self._examples, self._bounds = examples, bounds
+        self._evaluators = {id(example): Evaluator(self.program, example) for example in examples}
         self._padder = Recorder(builder, sizes, fake=True)
         self.counts = Counts(sizes, sizes.bind(shapes_of(examples[0])))
         self._shapes: dict[Node, Sequence[Any]] = {}  # as the model sees them
@@ -63,7 +64,9 @@ class CountingRecorder(ModelRecorder):
         def ask(question: Any) -> bool:
             if self._depth or not self.counts.bear_on(condition := expression_of(question)):
                 return answer(question)
-            self._freeze(condition, value := bool(example_of(question)))
+            value = bool(example_of(question))
+            if not self.counts.is_settled(condition):
+                self._freeze(condition, value)
             return value
 
         token, self.sizes.takes_condition = COUNTS.set(self.counts), self._takes_condition
@@ -188,7 +191,7 @@ class CountingRecorder(ModelRecorder):
 
     def _value(self, count: Node, example: Sequence[Tensor]) -> int:
         with without_modes():
-            return int(evaluate(self.program, example, [count])[0])
+            return int(self._evaluators[id(example)].value_of(count))
 
     def _interval(self, count: Node, example: Sequence[Tensor]) -> tuple[float, float]:
         nodes, binding = ancestors(self.program.graph, [count]), self.sizes.bind(shapes_of(example))

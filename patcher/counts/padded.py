@@ -95,6 +95,11 @@ class Counts:
             raise Unsupported(f"ncnn cannot check that {condition}")
         return _RELATIONS[condition.rel_op](self.real(condition.lhs - condition.rhs), 0)
 
+    def is_settled(self, condition: sympy.Basic) -> bool:
+        """Whether it is enough to know that no count is negative."""
+        unsigned = {count: sympy.Dummy(integer=True, nonnegative=True) for count in self._counts}
+        return condition.xreplace(unsigned) in (sympy.true, sympy.false)
+
     def holds_anyway(self, condition: sympy.Basic) -> bool:
         """For counts from 2 on, as PyTorch's own questions about strides and slices do."""
         counts = {s: c for s, c in self._counts.items() if s in condition.free_symbols}

@@ -1,5 +1,6 @@
 """Runs a graph on real tensors."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -12,6 +13,8 @@ from patcher.graph.types import SYMBOLIC
 
 StandIns = Mapping[Any, Callable[..., Any]]  # what to run in place of an operator
 Compute = Callable[[Node, Any, Any], Any]  # a node's value, from its arguments and keywords
+
+_MOST_KEPT = 1 << 15  # elements
 
 
 def run_nodes(nodes: Sequence[Node], compute: Compute) -> Iterator[tuple[Node, Any]]:
@@ -62,3 +65,28 @@ def evaluate(
 ) -> list[Any]:
     results = dict(values_of(program, inputs, set(wanted), stand_ins))
     return [results[node] for node in wanted]
+
+
+class Evaluator:
+    """For a graph that is asked about again and again as it grows. It keeps the small values."""
+
+    def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
+        self._program, self._inputs = program, inputs
+        self._kept: dict[Node, Any] = {}
+
+    def value_of(self, wanted: Node) -> Any:
+        needed, pending = {wanted}, [wanted]
+        while pending:
+            if (node := pending.pop()) not in self._kept:
+                pending += set(node.all_input_nodes) - needed
+                needed.update(node.all_input_nodes)
+        plain = computer(self._program, self._inputs)
+
+        def compute(node: Node, args: Any, kwargs: Any) -> Any:
+            value = self._kept[node] if node in self._kept else plain(node, args, kwargs)
+            if isinstance(value, Tensor) and value.numel() <= _MOST_KEPT:
+                self._kept[node] = value
+            return value
+
+        nodes = [node for node in self._program.graph.nodes if node in needed]
+        return deque(run_nodes(nodes, compute), maxlen=1)[0][1]

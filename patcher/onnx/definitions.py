@@ -10,7 +10,6 @@ from torch import Tensor
 
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed
-from patcher.onnx.padded import Padded
 from patcher.onnx.steps import Opsets, Plan, Step, plan_of, schema_of
 from patcher.onnx.values import as_tensor, from_file, onnx_dtype
 
@@ -60,6 +59,5 @@ def _type_of(x: Any) -> onnx.TypeProto:
         return onnx.TypeProto()
     if isinstance(x, list):
         return onnx.helper.make_sequence_type_proto(_type_of(x[0]))
-    x = x.data if isinstance(x, Padded) else x
     shape = [int(size) if is_fixed(size) else None for size in x.shape]
     return onnx.helper.make_tensor_type_proto(onnx_dtype(x), shape)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -45,10 +44,10 @@ class _Forms:
     def plan(self) -> Plan:
         return prepare(self.spelt_out.graph)
 
-    def session(self, draws: Mapping[str, bool]) -> Session:
-        if (key := tuple(draws.items())) not in self._sessions:
-            self._sessions[key] = Session(with_noise_as_inputs(self._model, draws))
-        return self._sessions[key]
+    def session(self, draws: tuple[str, ...] = ()) -> Session:
+        if draws not in self._sessions:
+            self._sessions[draws] = Session(with_noise_as_inputs(self._model, draws))
+        return self._sessions[draws]
 
 
 class OnnxModel(ForeignModel):
@@ -61,7 +60,7 @@ class OnnxModel(ForeignModel):
 
     def open(self) -> None:
         """Raises if onnxruntime cannot load the file."""
-        self._forms.session({})
+        self._forms.session()
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
@@ -84,38 +83,22 @@ class OnnxModel(ForeignModel):
         given = self.by_name(inputs, named)
         if run := RUN.get():
             return self._as_chosen(run, given)
-        return map_leaves(np.ndarray, torch.from_numpy, self._forms.session({})(self.feed(given)))
+        return map_leaves(np.ndarray, torch.from_numpy, self._forms.session()(self.feed(given)))
 
     def _as_chosen(self, run: Run, given: dict[str, Tensor]) -> dict[str, Any]:
-        """A replay gives the noise and the bounds. The values and counts are onnxruntime's."""
-        bounds = [x.shape for x in leaves(self.replay(lambda origin: None, **given))]
+        """A replay gives the noise, and checks the assumptions. The values are onnxruntime's."""
+        self.replay(lambda origin: None, **given)
         for claim in (claim for claim, flag in run.broken.items() if flag):
             raise ValueError(f"the files would assume that {claim}")
         noise = {noise_input(name): x.float().numpy() for name, x in run.drawn.items()}
-        draws = {name: run.choices.draws.get(name, False) for name in run.drawn}
-        places = count()
-
-        def as_output(array: np.ndarray) -> Tensor:
-            if (place := next(places)) in run.shapes:
-                run.shapes[place] = torch.tensor(array.shape)
-                sizes = zip(bounds[place], array.shape, strict=True)
-                array = np.pad(array, [(0, max(bound - size, 0)) for bound, size in sizes])
-            return torch.from_numpy(array)
-
-        return map_leaves(
-            np.ndarray, as_output, self._forms.session(draws)(self.feed(given) | noise)
-        )
+        results = self._forms.session(tuple(run.drawn))(self.feed(given) | noise)
+        return map_leaves(np.ndarray, torch.from_numpy, results)
 
     def fitted(self, subject: Subject) -> Subject:
         calls = [self.by_name(*subject.arguments.call(example)) for example in subject.examples]
         if (model := self._unrounded(calls)) is not self:
             subject = _standing_in(subject, model, calls[0])
-        places = [
-            next(n for n, x in enumerate(calls[0].values()) if x is tensor)
-            for tensor in subject.examples[0]
-        ]
-        axes = [(places[index], axis) for index, axis in subject.dynamic_axes]
-        choices = make_choices(model._forms.plan, [list(call.values()) for call in calls], axes)
+        choices = make_choices(model._forms.plan, [list(call.values()) for call in calls])
         return subject.extended(choices) if choices else subject
 
     def _unrounded(self, calls: list[dict[str, Tensor]]) -> "OnnxModel":

@@ -1,6 +1,6 @@
 """Lets onnxruntime have the very random numbers that a replay drew."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import onnx_ir as ir
 
@@ -11,8 +11,8 @@ def noise_input(name: str) -> str:
     return f"{name}.drawn"
 
 
-def with_noise_as_inputs(model: ir.Model, draws: Mapping[str, bool]) -> ir.Model:
-    """`draws` has the results of the random nodes, and whether each arrives with padding."""
+def with_noise_as_inputs(model: ir.Model, draws: Collection[str]) -> ir.Model:
+    """`draws` has the results of the random nodes."""
     model = model.clone()
     for node in list(model.graph.all_nodes()):
         if (name := str(node.outputs[0].name)) not in draws:
@@ -22,8 +22,5 @@ def with_noise_as_inputs(model: ir.Model, draws: Mapping[str, bool]) -> ir.Model
         noise = ir.Value(name=noise_input(name), type=ir.TensorType(ir.DataType.FLOAT))
         model.graph.inputs.append(noise)
         tape = ir.tape.Tape()
-        if draws[name]:
-            ends = tape.op("Shape", node.inputs[:1])
-            noise = tape.op("Slice", [noise, tape.op("Sub", [ends, ends]), ends])
         replace_node(node, tape, [tape.op("Cast", [noise], {"to": int(dtype)})])
     return model

@@ -10,16 +10,13 @@ import onnx_ir as ir
 from torch import Tensor
 
 from patcher.errors import ExportError, Unsupported
-from patcher.graph.ir import leaves
 from patcher.onnx.advice import cut_at
 from patcher.onnx.choices import RUN, Run, held
 from patcher.onnx.definitions import body_of, by_reference
 from patcher.onnx.fusions import fuse
-from patcher.onnx.padded import Padded
-from patcher.onnx.padded_steps import on_padded
 from patcher.onnx.size_arithmetic import on_sizes
 from patcher.onnx.steps import Opsets, Plan, Step, plan_of
-from patcher.onnx.values import as_tensor, from_numbers, is_known, known
+from patcher.onnx.values import as_tensor, is_known, known
 from patcher.report.findings import Finding, Origin, merge_repeats
 from patcher.torch_private import without_modes
 
@@ -38,25 +35,10 @@ def prepare(graph: ir.Graph) -> Plan:
 
 
 def replay(plan: Plan, inputs: Sequence[Tensor], at: At) -> dict[Any, Any]:
-    if run := RUN.get():
-        run.inputs = inputs
     results = _run(plan, {}, at, *(x.float() if x.is_floating_point() else x for x in inputs))
-    outputs: dict[Any, Any] = {}
-    for value, x in zip(plan.outputs, results, strict=True):
-        outputs[value.name] = _output(x, len(list(leaves(outputs))))
+    outputs = {value.name: as_tensor(x) for value, x in zip(plan.outputs, results, strict=True)}
     at(None)
     return outputs
-
-
-def _output(x: Any, place: int) -> Any:
-    if not isinstance(x, Padded):
-        return as_tensor(x)
-    if (run := RUN.get()) and run.is_trial:
-        run.choices.padded_outputs[place] = None
-    if not (run and place in run.choices.padded_outputs):
-        return x.trimmed()
-    run.shapes[place] = as_tensor(from_numbers(x.shape)).long()
-    return x.filled()
 
 
 def _simplify(plan: Plan, outer: Mapping[Any, Tensor]) -> None:
@@ -120,9 +102,6 @@ def _results(
 ) -> tuple[Any, ...]:
     if step.reader and (results := on_sizes(step, inputs)) is not None:
         return results
-    again = partial(_results, step, values=values, opsets=opsets, at=at)
-    if step.reader and (results := on_padded(step, inputs, again)) is not None:
-        return results
     if step.reader is None:
         try:
             return _run(body_of(step, inputs, opsets), {}, lambda origin: None, *inputs)
@@ -143,12 +122,10 @@ def _require_outputs(step: Step, results: Sequence[Any]) -> None:
             raise Unsupported(f"its output {value.name} is not supported")
 
 
-def _note_draw(run: Run, name: str, drawn: Any) -> None:
+def _note_draw(run: Run, name: str, drawn: Tensor) -> None:
     if name in run.drawn:
         raise Unsupported("it draws random numbers inside a loop")
-    run.drawn[name] = drawn.data if isinstance(drawn, Padded) else drawn
-    if run.is_trial:
-        run.choices.draws[name] = isinstance(drawn, Padded)
+    run.drawn[name] = drawn
 
 
 def _refusal(step: Step, why: str) -> Finding:

@@ -3,23 +3,18 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from patcher.graph.sizes import is_fixed
-from patcher.onnx.padded import Count
 from patcher.onnx.steps import Step
 from patcher.onnx.values import (
     Sizes,
-    as_tensor,
     from_numbers,
-    has_counts,
     is_known,
     known,
     torch_dtype,
@@ -77,13 +72,6 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "ReduceProd": operator.mul, "ReduceSum": operator.add,
     "ReduceMax": torch.sym_max, "ReduceMin": torch.sym_min,
 }  # fmt: skip
-# Of counts these make a count, whose bound is the same function of their bounds.
-_GROWING: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": torch.add,
-    "Mul": torch.mul,
-    "Max": torch.maximum,
-    "Min": torch.minimum,
-}
 # Operators that only move elements, with the inputs that they move.
 _MOVES = {
     **dict.fromkeys(
@@ -104,8 +92,6 @@ def on_sizes(step: Step, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
             return (_on_each(_cast, inputs[:1], {"dtype": like.dtype}),)
     if not any(isinstance(x, Sizes) for x in inputs) or not all(map(_is_numbers, inputs)):
         return None
-    if step.operator not in _MOVES and step.operator != "Where" and any(map(has_counts, inputs)):
-        return _on_counts(step, inputs)
     if function := _ON_EACH.get(step.operator):
         return (_on_each(function, inputs, step.attributes),)
     if step.operator in _REDUCTIONS and isinstance(inputs[0], Sizes) and inputs[0].ndim == 1:
@@ -134,36 +120,6 @@ def _on_each(function: Callable[..., Any], inputs: Sequence[Any], attributes: An
     return from_numbers(results.reshape(each.shape))
 
 
-def _on_counts(step: Step, inputs: Sequence[Any]) -> tuple[Any, ...] | None:
-    """None if a result could not shape a tensor. The step then gets the counts as tensors."""
-    if (function := _ON_EACH.get(step.operator)) is None:
-        return None
-
-    def on_count(*numbers: Any, **attributes: Any) -> Any:
-        counts = [number for number in numbers if isinstance(number, Count)]
-        if not counts:
-            return function(*numbers, **attributes)
-        if step.operator == "Cast" and attributes["to"] != ir.DataType.BOOL:
-            return replace(counts[0], is_real=torch_dtype(attributes["to"]).is_floating_point)
-        others = [number for number in numbers if not isinstance(number, Count)]
-        if step.operator == "Equal" and others and others[0] < 0:
-            return False
-        if step.operator not in _GROWING or any(_is_real(n) or n < 0 for n in others):
-            raise _NoCount
-        values = (as_tensor(np.array(number, object)).long() for number in numbers)
-        bound = function(*(getattr(number, "bound", number) for number in numbers))
-        return Count(reduce(_GROWING[step.operator], values), bound, counts[0].is_real)
-
-    try:
-        return (_on_each(on_count, inputs, step.attributes),)
-    except _NoCount:
-        return None
-
-
-class _NoCount(Exception):
-    pass
-
-
 def _moved(step: Step, inputs: list[Any]) -> tuple[Any, ...] | None:
     """The reader moves the numbers' places, and the numbers follow."""
     numbers: list[Any] = []
@@ -172,8 +128,7 @@ def _moved(step: Step, inputs: list[Any]) -> tuple[Any, ...] | None:
         inputs[index] = known(torch.arange(array.size).reshape(array.shape) + len(numbers))
         numbers += array.flat
     is_combining = step.attributes.get("reduction", "none") != "none"
-    is_plain = is_fixed(*numbers) and not any(isinstance(n, Count) for n in numbers)
-    if is_plain or not is_known(*inputs) or is_combining or step.reader is None:
+    if is_fixed(*numbers) or not is_known(*inputs) or is_combining or step.reader is None:
         return None
     pool = np.array(numbers, object)
     return tuple(

@@ -16,9 +16,7 @@ from patcher.onnx.values import known
 Sources = frozenset[ir.Value | None]  # the inputs whose values matter, and None for noise
 
 
-def make_choices(
-    plan: Plan, examples: Sequence[Sequence[Tensor]], dynamic_axes: Sequence[tuple[int, int]]
-) -> Choices | None:
+def make_choices(plan: Plan, examples: Sequence[Sequence[Tensor]]) -> Choices | None:
     """None if the file leaves nothing open."""
     behind: dict[Any, Sources] = {value: frozenset([value]) for value in plan.inputs}
     steps = list(_with_sources(plan, behind))
@@ -40,8 +38,7 @@ def make_choices(
         for step, sources in found
         if not any(map(_is_float, sources)) and _has_weights(step)
     }
-    longest = max(dynamic_axes, key=lambda at: examples[0][at[0]].shape[at[1]], default=None)
-    choices = Choices(switches, longest, settings)
+    choices = Choices(switches, settings)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         for example in examples:

@@ -1,7 +1,7 @@
 """What a replayed graph passes around.
 
-A value is a tensor, a `Padded` one, a list of tensors for ONNX's sequences, or `Sizes`: numbers
-that follow a dynamic size or a count, which must stay Python's so that they can shape tensors.
+A value is a tensor, a list of tensors for ONNX's sequences, or `Sizes`: numbers that follow a
+dynamic size, which must stay Python's so that they can shape tensors.
 """
 
 from typing import Any, TypeAlias
@@ -14,10 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from patcher.errors import Unsupported
 from patcher.graph.sizes import is_fixed, settle
-from patcher.onnx.padded import Count, Padded
 from patcher.torch_private import without_modes
 
-Sizes: TypeAlias = np.ndarray  # of Python's numbers, PyTorch's symbolic ones, and counts
+Sizes: TypeAlias = np.ndarray  # of Python's numbers, and PyTorch's symbolic ones
 
 # PyTorch has few operators for these, so a wider type holds them.
 _WIDER = {
@@ -41,10 +40,6 @@ def is_known(*values: Any) -> bool:
         else x is None or (isinstance(x, Tensor) and x in _known)
         for x in values
     )
-
-
-def has_counts(x: Any) -> bool:
-    return isinstance(x, Sizes) and any(isinstance(item, Count) for item in x.flat)
 
 
 def torch_dtype(onnx_type: int) -> torch.dtype:
@@ -73,7 +68,7 @@ def from_file(stored: ir.TensorProtocol) -> Tensor:
 
 def from_numbers(numbers: Any) -> Tensor | Sizes:
     sizes = np.array(numbers, object)
-    if has_counts(sizes) or not is_fixed(*sizes.flat):
+    if not is_fixed(*sizes.flat):
         return sizes
     return known(
         as_tensor(np.array([_settled(n) for n in sizes.flat], object).reshape(sizes.shape))
@@ -89,23 +84,13 @@ def _settled(number: Any) -> Any:
 def as_tensor(x: Any) -> Any:
     if not isinstance(x, Sizes):
         return x
-    if has_counts(x):
-        return torch.stack([_as_scalar(item) for item in x.flat]).reshape(x.shape)
     if any(isinstance(item, float | torch.SymFloat) for item in x.flat):
         return torch.tensor(x.tolist(), dtype=torch.float32)
     is_flags = x.size and all(isinstance(item, bool) for item in x.flat)
     return torch.tensor(x.tolist(), dtype=torch.bool if is_flags else torch.int64)
 
 
-def _as_scalar(item: Any) -> Tensor:
-    if isinstance(item, Count):
-        return item.value.float() if item.is_real else item.value
-    return as_tensor(np.array(item, object))
-
-
 def as_list(x: Any) -> list[Any]:
-    if isinstance(x, Padded):
-        raise Unsupported("the number of its settings follows the values")
     return x.reshape(-1).tolist() if isinstance(x, Tensor | Sizes) else list(x)
 
 

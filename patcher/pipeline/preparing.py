@@ -117,7 +117,7 @@ def _reads_a_size(subject: Subject, captured: Captured, findings: list[Finding])
     """Whether an integer that could not stay frozen may do as a count."""
     failed = {finding.origin for finding in findings if finding.severity == "error"}
     integers = (item for item in captured.frozen if type(item.value) is int or item.is_shape)
-    return not (subject.bounds or subject.is_foreign) and any(x.origin in failed for x in integers)
+    return not subject.bounds and any(x.origin in failed for x in integers)
 
 
 def _require_claims(subject: Subject, program: Program) -> None:

@@ -24,7 +24,7 @@ def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]
     if isinstance(subject.function, ForeignModel):
         subject = subject.function.fitted(subject)
     captured = capture_all_sizes(subject, spec.disable)
-    if not (subject.bounds or subject.is_foreign) and _selects(captured.program):
+    if not subject.bounds and _needs_counts(captured):
         spec.on_step("Bounding the sizes that follow values")
         subject = subject.counted(spec.max_count)
         captured = capture_all_sizes(subject, spec.disable)
@@ -39,8 +39,11 @@ def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]
     return _with_counts(pure, captured), captured
 
 
-def _selects(program: Program) -> bool:
-    return any(node.meta.get("sized_by_values") for node in program.live_nodes())
+def _needs_counts(captured: Captured) -> bool:
+    """An integer that Python reads is otherwise tried frozen first. The noise would fix it."""
+    selects = any(node.meta.get("sized_by_values") for node in captured.program.live_nodes())
+    reads_integer = any(type(item.value) is int for item in captured.frozen)
+    return selects or (reads_integer and bool(_draws(captured.program)))
 
 
 def _with_counts(subject: Subject, captured: Captured) -> Subject:

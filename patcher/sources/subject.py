@@ -30,7 +30,7 @@ class ForeignModel(nn.Module, ABC):
 
     @abstractmethod
     def fitted(self, subject: "Subject") -> "Subject":
-        """With the branches, bounds and guards that its examples call for."""
+        """With the branches and guards that its examples call for."""
 
     @abstractmethod
     def reworded(self, finding: Finding) -> Finding:

@@ -33,6 +33,7 @@ SCRATCH_NAMES = {key: f"model{suffix}" for key, suffix in (NCNN_FILES | SIDE_FIL
 
 # pnnx skips a side file that it cannot open, but does all the work for the null device.
 _NO_SUCH_PATH = "not-asked-for/so-skipped"
+_LONGEST_FORMULA = 255
 
 
 def input_shape(blobs: Sequence[Tensor]) -> str:
@@ -62,12 +63,22 @@ def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
         message = f"pnnx left layers that ncnn does not have: {', '.join(foreign)}"
         why = "pnnx-patcher expected pnnx to convert these; please report the model"
         raise ExportError([Finding("pnnx-incomplete", message, why=why, log=log)])
+    _require_short_formulas(param)
     _batch_widest_inputs(script, inputs)
     try:
         return Net.read(param, weights)
     except ValueError as error:
         message = "the weights that pnnx wrote do not fit its layers"
         raise ExportError([Finding("pnnx-crashed", message, why=str(error), log=log)]) from error
+
+
+def _require_short_formulas(param: Path) -> None:
+    for layer in read_layers(param):
+        formulas = (text.strip('"') for text in layer.settings.values() if text.startswith('"'))
+        if (length := max(map(len, formulas), default=0)) > _LONGEST_FORMULA:
+            message = "a size that differs between the examples cannot stay dynamic"
+            why = f"{layer.name} has a formula of {length} characters, which ncnn cannot read"
+            raise ExportError([Finding("fixed-size", message, why=why, next="convert one shape")])
 
 
 def _batch_widest_inputs(script: Path, inputs: Sequence[Tensor]) -> None:

@@ -1,11 +1,13 @@
 """Results whose size follows values: the padding must reach no real element."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
-from onnx_text import File, assert_same, integers, randn
+import torch
+from onnx_text import File, integers, randn
 
 import patcher
-from patcher.errors import ExportError
+from patcher.onnx.model import OnnxModel
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [2**62], "nil": np.float32(0)}
 SELECT = "m = Greater(k, nil) c = NonZero(m) at = Transpose(c) p = GatherND(x, at) "
@@ -30,24 +32,33 @@ ON_ROWS = {
 MORE = {"first": 0, "unit": 1, "pairs": [-1, 2]}
 
 
+def checked(file, *inputs):
+    return patcher.check(OnnxModel(ir.from_proto(file.proto)), tuple(map(torch.tensor, inputs)))
+
+
+def assert_right_when_padded(file, *inputs):
+    """The check compares the padded graph with onnxruntime, on other inputs too."""
+    assert not [str(finding) for finding in checked(file, *inputs) if finding.is_error]
+
+
 @pytest.mark.parametrize("name", ON_ROWS)
 def test_operators_after_a_selection(name):
     inputs = {"x": randn(9, 2, 3), "k": np.float32([-1, 1, -1, -1, 1, 1, -1, 1, -1])}
     file = File.computing(SELECT + ON_ROWS[name], inputs, kernel=randn(3, 3, 3), **NUMBERS, **MORE)
-    assert_same(file.replayed(*inputs.values()), file.expected(*inputs.values()))
+    assert_right_when_padded(file, *inputs.values())
 
 
 def test_an_operator_that_would_mix_in_the_padding_is_refused():
     inputs = {"x": randn(9, 2), "k": randn(9)}
-    file = File.computing(SELECT + "y = Slice(p, back, zero, zero, back)", inputs, **NUMBERS)
-    with pytest.raises(ExportError, match="follows the values"):
-        file.replayed(*inputs.values())
+    file = File.computing(SELECT + "y = Tile(p, twice)", inputs, twice=[2, 1], **NUMBERS)
+    (finding,) = checked(file, *inputs.values())
+    assert "follows the values" in finding.why
 
 
 def test_a_long_selection():
     x = (randn(70, 90) > 2).astype(np.float32)
     file = File.computing("y = NonZero(x)", {"x": x})
-    assert_same(file.replayed(x), file.expected(x))
+    assert_right_when_padded(file, x)
 
 
 def test_the_loader_cuts_a_selection_to_its_count(cli):
@@ -89,16 +100,16 @@ def test_a_voice_whose_length_follows_its_durations(cli):
         first=0, unit=1, axes=[0, 1], w=randn(1, 3, 4), b=randn(3), k=randn(2, 3, 3),
     )  # fmt: skip
     examples = [(integers(1, 4, n, dtype=np.float32), np.float32([0.5])) for n in (5, 8)]
-    assert "2 times what the examples need" in file.convert(cli, *examples)
+    assert "2 times what the examples suggest" in file.convert(cli, *examples)
     durations, voice = integers(1, 4, 31, dtype=np.float32), patcher.load("net")
     file.assert_matches_in_ncnn(durations, np.float32([0]))
     first, second = (voice(durations, [1])["y"] for _ in range(2))
     assert first.shape == second.shape and np.abs(first - second).mean() > 1
-    with pytest.raises(patcher.UsageError, match="what the examples need"):
+    with pytest.raises(patcher.UsageError, match="what the examples suggest"):
         voice(durations + 9, [0])
 
 
 def test_a_selection_from_one_element_keeps_its_axis():
     inputs = {"x": randn(1), "k": np.float32([1])}
     file = File.computing(SELECT + "y = Reshape(p, column)", inputs, column=[-1, 1], **NUMBERS)
-    assert_same(file.replayed(*inputs.values()), file.expected(*inputs.values()))
+    assert_right_when_padded(file, *inputs.values())

@@ -188,3 +188,14 @@ def test_windows_of_a_padded_map_leave_no_condition(converts):
     converted = converts(model, torch.randn(1, 2, 28, 32), inputs2=torch.randn(1, 2, 44, 52))
     assert not converted.loaded.manifest.conditions
     converted.assert_matches(torch.randn(1, 2, 36, 41))
+
+
+def test_a_formula_that_ncnn_cannot_read_is_refused(refused):
+    def model(x):
+        length = x.shape[1]
+        for step in 2, 3, 5:
+            length += (step - length % step) % step
+        return x.repeat(1, 4, 1)[:, :length] * 2
+
+    (finding,) = refused(model, torch.randn(1, 13, 3), inputs2=torch.randn(1, 47, 3))
+    assert "which ncnn cannot read" in finding.why

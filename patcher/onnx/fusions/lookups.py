@@ -1,10 +1,10 @@
 """Reads and writes by index that have a simpler form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from patcher.onnx.operators.indexing import assign_to_grid
+from patcher.onnx.operators.indexing import assign_through_mask, assign_to_grid, read_through_mask
 from patcher.onnx.operators.registry import Reader
 from patcher.onnx.steps import Plan, Step
 
@@ -18,6 +18,9 @@ def simplify_lookups(plan: Plan) -> None:
             _dequantize_table(step, plan, makers)
         elif step.operator == "ScatterND" and step.attributes.get("reduction", "none") == "none":
             _find_grid(step, plan, makers)
+            _find_mask(step, assign_through_mask, makers)
+        elif step.operator == "GatherND" and not step.attributes.get("batch_dims"):
+            _find_mask(step, read_through_mask, makers)
 
 
 def _made_by(value: Any, operator: str, makers: Makers) -> Step | None:
@@ -50,6 +53,16 @@ def _find_grid(step: Step, plan: Plan, makers: Makers) -> None:
     counting = [_counts_up(vector, plan, makers) for vector in vectors]
     step.reader = Reader(partial(assign_to_grid, counting))
     step.inputs, step.attributes = [*step.inputs, *vectors], {}
+
+
+def _find_mask(step: Step, function: Callable[..., Any], makers: Makers) -> None:
+    """Exporters write `x[mask]` with the coordinates of the mask's true elements."""
+    turned = _made_by(step.inputs[1], "Transpose", makers)
+    if not (step.reader and turned and list(turned.attributes.get("perm") or [1, 0]) == [1, 0]):
+        return
+    if listed := _made_by(turned.inputs[0], "NonZero", makers):
+        step.reader, step.attributes = Reader(function), {}
+        step.inputs = [step.inputs[0], listed.inputs[0], *step.inputs[2:]]
 
 
 def _counts_up(vector: Any, plan: Plan, makers: Makers) -> bool:

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from patcher.graph.sizes import is_fixed
-from patcher.onnx.choices import bounded
 from patcher.onnx.operators.registry import reads
-from patcher.onnx.padded import Count, Padded
 from patcher.onnx.values import as_number, as_tensor, from_numbers, is_known, known, torch_dtype
 
 _NOISE: dict[str, Any] = {"is_random": True, "no_effect": ["seed", "dtype"]}
@@ -36,29 +34,23 @@ def constant_of_shape(shape: list[int], *, value: Tensor | None = None) -> Tenso
     return (torch.zeros(()) if value is None else value.reshape(())).expand(shape)
 
 
-@reads("Shape", takes_padded=True)
+@reads("Shape")
 def shape_of(x: Any, *, start: int = 0, end: int | None = None) -> Any:
     return from_numbers(list(x.shape[start:end]))
 
 
-@reads("Size", takes_padded=True)
+@reads("Size")
 def size_of(x: Any) -> Any:
-    if isinstance(x, Padded):
-        elements: Any = math.prod(getattr(size, "value", size) for size in x.shape)
-        return from_numbers(Count(elements, x.data.numel()))
     return from_numbers(math.prod(x.shape))
 
 
-@reads("Range", no_effect=["stash_type"], chooses=True, limits="as long as the examples suggest")
+@reads("Range", no_effect=["stash_type"], limits="as long as the examples suggest")
 def number_range(*operands: Any) -> Any:
-    def length() -> Tensor:
+    if any(isinstance(x, Tensor) and not is_known(x) for x in operands):
         start, limit, delta = (as_tensor(x).reshape(()) for x in operands)
         is_whole = not start.is_floating_point() and is_known(operands[2]) and delta == 1
-        return (limit - start if is_whole else -((start - limit) // delta)).long().clamp(min=0)
-
-    if count := bounded(length, not is_known(*operands)):
-        start, _, delta = (as_tensor(x).reshape(()) for x in operands)
-        return Padded(torch.arange(count.bound) * delta + start, {0: count})
+        length = (limit - start if is_whole else -((start - limit) // delta)).long().clamp(min=0)
+        return torch.arange(length.item()) * delta + start
     start, limit, delta = bounds = [as_number(x) for x in operands]
     if all(isinstance(n, int | torch.SymInt) for n in bounds):
         is_empty = is_fixed(*bounds) and (limit - start) * delta <= 0

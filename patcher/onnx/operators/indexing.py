@@ -77,6 +77,19 @@ def scatter_nd(x: Tensor, places: Tensor, updates: Tensor, *, reduction: str = "
     return written.reshape(x.shape)
 
 
+def _index_of(x: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    mask = torch.atleast_1d(mask).bool()
+    return (mask,) if same_sizes(x.shape[: mask.ndim], mask.shape) else mask.nonzero().unbind(1)
+
+
+def read_through_mask(x: Tensor, mask: Tensor) -> Tensor:
+    return x[_index_of(x, mask)]
+
+
+def assign_through_mask(x: Tensor, mask: Tensor, updates: Tensor) -> Tensor:
+    return x.index_put(_index_of(x, mask), updates)
+
+
 def assign_to_grid(
     counting: list[bool], x: Tensor, places: Any, updates: Tensor, *vectors: Any
 ) -> Tensor:

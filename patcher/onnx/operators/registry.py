@@ -33,8 +33,7 @@ class Reader:
     no_effect: Collection[str] = ()  # attributes that cannot change a result in float32
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where onnx has no schema
     is_random: bool = False
-    chooses: bool = False  # whether it may choose a branch or a bound, or assume something
-    takes_padded: bool = False
+    chooses: bool = False  # whether it may choose a branch, or assume something
 
     @cached_property
     def names(self) -> set[str]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patcher.errors import Unsupported
-from patcher.graph.sizes import is_fixed, is_one
+from patcher.graph.sizes import is_fixed, is_one, same_sizes
 from patcher.onnx.operators.registry import choose, reads
 from patcher.onnx.values import scalar_of
 
@@ -62,7 +62,8 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @reads("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
-    return x.expand(torch.broadcast_shapes(x.shape, shape))
+    """Exporters expand a mask to its own shape. It then stays one mask, with one count."""
+    return x if same_sizes(x.shape, shape) else x.expand(torch.broadcast_shapes(x.shape, shape))
 
 
 @reads("Tile")
