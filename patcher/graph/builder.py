@@ -62,6 +62,7 @@ def _identity(value: Tensor) -> Hashable:
         return id(value)
     if value.numel() <= LARGEST_COMPARED_CONSTANT and not value.is_quantized:
         flat = value.detach().resolve_conj().resolve_neg().flatten()
-        content = torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat)
-        return value.shape, value.dtype, content.view(torch.uint8).numpy().tobytes()
+        if flat.stride() != (1,):
+            flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
+        return value.shape, value.dtype, flat.view(torch.uint8).numpy().tobytes()
     return value.shape, value.dtype, storage_key(value), value.storage_offset(), value.stride()

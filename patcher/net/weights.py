@@ -18,7 +18,9 @@ _TAGS: dict[np.dtype, bytes] = {
     INT8: b"\x38\x4b\x0d\x00",
 }
 _ALIGNMENT = 4
-_CHUNK = 1 << 18  # elements that are converted at a time
+# Elements that are converted at a time. For more, torch wakes its threads, and on a busy machine
+# it waits for them far longer than it works.
+_CHUNK = 1 << 15
 
 
 @dataclass(frozen=True)

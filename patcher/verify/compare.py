@@ -72,10 +72,12 @@ def fits(expected: np.ndarray, actual: np.ndarray) -> bool:
 
 def gaps_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Zero where both hold the same infinity or NaN, and infinite where only one does."""
-    want, got = expected.astype(np.float64), actual.astype(np.float64)
-    same = (want == got) | (np.isnan(want) & np.isnan(got))
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(np.where(same, 0, np.abs(want - got)), nan=np.inf, posinf=np.inf)
+        gaps = np.abs(expected.astype(np.float64) - actual.astype(np.float64))
+    if not np.isnan(gaps).any():
+        return gaps
+    same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
 def typical_scales(count: int, references: Sequence[Results]) -> list[float]:
