@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 
 from patcher.net.layers import Layer, as_text, read_layers
@@ -32,12 +32,20 @@ class Net:
                 raise ValueError(f"it has {size} bytes, and its layers read {file.tell()}")
         return Net(layers)
 
-    def write(self, param: Path, weights: Path) -> None:
+    def write(self, param: Path, weights: Path, over: "Net | None" = None) -> None:
+        """`over` is the net whose weights the .bin holds now. Those that do not move are left."""
         param.write_text(as_text(self.layers), encoding="utf-8", newline="\n")
-        with weights.open("wb") as file:
-            for layer in self.layers:
-                for weight in layer.weights:
+        present = dict(over._placed_weights()) if over else {}
+        with weights.open("r+b" if over else "wb") as file:
+            for start, weight in self._placed_weights():
+                if present.get(start) != weight:
+                    file.seek(start)
                     weight.write(file)
+            file.truncate(sum(weight.stored_bytes for layer in self for weight in layer.weights))
+
+    def _placed_weights(self) -> Iterator[tuple[int, Weight]]:
+        weights = [weight for layer in self for weight in layer.weights]
+        return zip(accumulate((w.stored_bytes for w in weights), initial=0), weights, strict=False)
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)

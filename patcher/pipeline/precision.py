@@ -1,8 +1,7 @@
 """The stage that decides which layers stay in fp32, and writes the files that are then proved."""
 
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -13,7 +12,6 @@ from patcher.net.exact import exact_layers
 from patcher.net.grids import has_unsafe_grid
 from patcher.net.kinds import is_product
 from patcher.net.limits import weight_problem
-from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
 from patcher.net.quantizing.own_scales import forms_with_own_scales
 from patcher.net.simulation import simulate_fp16
@@ -25,6 +23,7 @@ from patcher.report.summary import KeptLayer, PrecisionSummary, Report
 from patcher.runtime.manifest import STATE
 from patcher.sources.spec import FP16_TOLERANCE, ExportSpec
 from patcher.targets.target import Target
+from patcher.toolchain.ncnn_files import Drafts
 from patcher.toolchain.ncnn_runner import Backend
 from patcher.verify.runs import Requirement, Runs
 from patcher.verify.test_set import TestSet
@@ -95,6 +94,19 @@ class Choice:
             report.findings.append(Finding("fp16", message, "warning", next=advice))
 
 
+class _Attempts:
+    """The net at one precision after another. Only the latest one's files exist."""
+
+    def __init__(self, built: Built) -> None:
+        self.built, self._drafts = built, Drafts(built.manifest(), built.folder)
+
+    def runs(self, precision: Precision, meeting: Requirement | None = None) -> Runs:
+        net = precision.applied_to(self.built.net)
+        if meeting and meeting.backend.name == _SIMULATION:
+            net = simulate_fp16(net)
+        return Runs(self._drafts.write(net), self.built.timeout)
+
+
 def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
     choice = _fewest_in_fp32(built, targets, spec)
@@ -113,37 +125,32 @@ def choose_precision(built: Built, targets: Sequence[Target], spec: ExportSpec) 
 
 def _fewest_in_fp32(built: Built, targets: Sequence[Target], spec: ExportSpec) -> Choice:
     # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
-    choice, is_met = _choice(
-        built, replace(built.prepared.tests, floats_may_jump=False), targets, spec
-    )
-    if is_met:
-        return choice
-    shutil.rmtree(choice.runs.files.folder)
-    return _choice(built, built.prepared.tests, targets, spec)[0]
+    tests, attempts = built.prepared.tests, _Attempts(built)
+    choice, is_met = _choice(attempts, replace(tests, floats_may_jump=False), targets, spec)
+    return choice if is_met else _choice(attempts, tests, targets, spec)[0]
 
 
 def _choice(
-    built: Built, tests: TestSet, targets: Sequence[Target], spec: ExportSpec
+    attempts: _Attempts, tests: TestSet, targets: Sequence[Target], spec: ExportSpec
 ) -> tuple[Choice, bool]:
-    prediction = _prediction(tests, spec)
+    built, prediction = attempts.built, _prediction(tests, spec)
     requirements = [r for target in targets for r in target.requirements(tests)]
     if spec.fp16:  # rounded weights alone can tip a choice between near-equal values
         requirements.append(replace(prediction, backend=Backend()))
     precision = Precision(spec.fp16, _always_in_fp32(built), forms_with_own_scales(built.net))
     for round_number in count(1):
         spec.on_step("Predicting the error in fp16")
-        with _trying(built, precision, prediction) as simulated:
-            failing, error = _failing(simulated, prediction)
-        runs, unmet = built.written(precision.applied_to(built.net)), prediction
+        failing, error = _failing(attempts.runs(precision, prediction), prediction)
+        runs, unmet = attempts.runs(precision), prediction
         for requirement in requirements:
             if not failing:
                 spec.on_step(f"Running in {requirement.backend.name}")
                 unmet, (failing, _) = requirement, _failing(runs, requirement)
         if not failing or round_number == _MOST_ROUNDS:
             break
-        if not (better := _mended(built, precision, unmet, failing, spec.on_step)):
+        if not (better := _mended(attempts, precision, unmet, failing, spec.on_step)):
+            runs = attempts.runs(precision)
             break
-        shutil.rmtree(runs.files.folder)
         precision = better
     return Choice(built, precision, runs, error), not failing
 
@@ -152,9 +159,8 @@ def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:
     """What would go wrong on a phone with pnnx's net as it is."""
     advice = "`patcher.export` writes files that need no such care"
     findings = []
-    if _failing(built.written(simulate_fp16(built.net)), _prediction(built.prepared.tests, spec))[
-        0
-    ]:
+    simulated = built.written(simulate_fp16(built.net))
+    if _failing(simulated, _prediction(built.prepared.tests, spec))[0]:
         message = "on ARM and on Vulkan ncnn computes in fp16, which would spoil the result"
         switches = "turn off opt.use_fp16_packed, use_fp16_storage and use_fp16_arithmetic"
         why = f"predicted by {_SIMULATION}"
@@ -183,14 +189,6 @@ def _always_in_fp32(built: Built) -> dict[str, Reason]:
     return weights | exact_layers(built.net, integers, states, weights)
 
 
-@contextmanager
-def _trying(built: Built, precision: Precision, requirement: Requirement) -> Iterator[Runs]:
-    net: Net = precision.applied_to(built.net)
-    runs = built.written(simulate_fp16(net) if requirement.backend.name == _SIMULATION else net)
-    yield runs
-    shutil.rmtree(runs.files.folder)
-
-
 def _failing(runs: Runs, requirement: Requirement) -> tuple[Trial | None, float]:
     """The trial that fails by the most, if any does, and the worst error."""
     try:
@@ -203,37 +201,38 @@ def _failing(runs: Runs, requirement: Requirement) -> tuple[Trial | None, float]
 
 
 def _mended(
-    built: Built,
+    attempts: _Attempts,
     precision: Precision,
     unmet: Requirement,
     trial: Trial,
     on_step: Callable[[str], None],
 ) -> Precision | None:
     """A precision at which this trial passes, if there is one."""
-    net, name, attempts = built.net, unmet.backend.name, count(1)
+    net, name, numbers = attempts.built.net, unmet.backend.name, count(1)
     strict = Requirement(unmet.backend, unmet.tests.only([trial]), unmet.tolerance * _MARGIN)
 
     def passes(candidate: Precision) -> bool:
-        on_step(f"Finding the layers that need fp32 in {name}, run {next(attempts)}")
-        with _trying(built, candidate, unmet) as runs:
-            return not _failing(runs, strict)[0]
+        on_step(f"Finding the layers that need fp32 in {name}, run {next(numbers)}")
+        return not _failing(attempts.runs(candidate, unmet), strict)[0]
 
     for rounds_weights in (True, False) if precision.fp16_weights else (False,):
         text = f"in {name}, the error is too large without it"
         why = Reason(text, is_measured=True, rounds_weights=rounds_weights)
-        with _trying(built, search.all_in_fp32(net, precision, why), unmet) as full:
-            enough = strict if rounds_weights else replace(strict, tolerance=unmet.tolerance)
-            if not _failing(full, enough)[0]:
-                exact = full.runner().survey(trial.arrays, net.writers)
-                break
+        full = attempts.runs(search.all_in_fp32(net, precision, why), unmet)
+        enough = strict if rounds_weights else replace(strict, tolerance=unmet.tolerance)
+        if not _failing(full, enough)[0]:
+            exact = full.runner().survey(trial.arrays, net.writers)
+            break
     else:
         return None
     wider = precision.keeping(search.out_of_range(net, exact))
     if wider != precision and passes(wider):
         return wider
     rounded = exact  # which blames no layer, should the run crash
-    with _trying(built, wider, unmet) as runs, suppress(ExportError):
-        rounded = runs.runner(unmet.backend).survey(trial.arrays, net.writers)
+    with suppress(ExportError):
+        rounded = (
+            attempts.runs(wider, unmet).runner(unmet.backend).survey(trial.arrays, net.writers)
+        )
     return search.fewest_in_fp32(net, wider, exact, rounded, passes, why)
 
 

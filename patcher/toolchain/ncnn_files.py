@@ -1,5 +1,6 @@
 """Converted files in a scratch folder, with the manifest that says how to run them."""
 
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,3 +41,24 @@ class NcnnFiles:
     @property
     def layers(self) -> list[Layer]:
         return read_layers(self.param)
+
+
+class Drafts:
+    """Files for one net after another. Most weights stay, so each takes over the last's .bin."""
+
+    def __init__(self, manifest: Manifest, scratch: Path) -> None:
+        self._manifest, self._scratch = manifest, scratch
+        self._last: tuple[NcnnFiles, Net] | None = None
+
+    def write(self, net: Net) -> NcnnFiles:
+        """The last files are deleted, so that nothing can run this net in the belief it is that."""
+        if self._last is None:
+            files = NcnnFiles.write(net, self._manifest, self._scratch)
+        else:
+            old, old_net = self._last
+            files = NcnnFiles(Path(tempfile.mkdtemp(dir=self._scratch), MANIFEST_NAME))
+            self._manifest.write(files.manifest)
+            net.write(files.param, old.bin.rename(files.bin), over=old_net)
+            shutil.rmtree(old.folder)
+        self._last = files, net
+        return files
