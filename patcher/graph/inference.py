@@ -16,7 +16,7 @@ from torch import Tensor
 
 from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.layouts import remembered
-from patcher.graph.operators import named_arguments
+from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import Sizes, example_of, expression_of, is_fixed, is_one, same_sizes
 from patcher.graph.types import SYMBOLIC, TensorType
 from patcher.torch_private import OpOverload, fake_view, fake_with_layout, schema, storage_key
@@ -118,8 +118,8 @@ def _padded(size: Any, amount: Any) -> Any:
 
 def _convolved(x: Tensor, weight: Tensor, bias: Any = None, *options: Any) -> list[Any]:
     count, given = x.ndim - 2, [*options, *([1], [0], [1])[len(options) :]]
-    per_axis = [(list(values) * count)[:count] for values in given[:3]]
-    rows = zip(x.shape[2:], weight.shape[2:], *per_axis, strict=True)
+    settings = [per_axis(values, count) for values in given[:3]]
+    rows = zip(x.shape[2:], weight.shape[2:], *settings, strict=True)
     lengths = [(n + (2 * p - d * (k - 1) - 1)) // s + 1 for n, k, s, p, d in rows]
     return [x.shape[0], weight.shape[0], *lengths]
 
@@ -163,12 +163,10 @@ def _pooled_upwards(
         return None
     x, count = args[0], int(op.__name__.partition("pool")[2][0])
     options = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"]
-    per_axis = [
-        ([*leaves(values)] * count)[:count] for values in (*options, given.get("dilation", 1))
-    ]
+    settings = [per_axis(values, count) for values in (*options, given.get("dilation", 1))]
     lengths = [
         (n + min(2 * p - d * (k - 1) - 1 + s, p) + s - 1) // s
-        for n, k, s, p, d in zip(x.shape[-count:], *per_axis, strict=True)
+        for n, k, s, p, d in zip(x.shape[-count:], *settings, strict=True)
     ]
     shape = (*x.shape[:-count], *lengths)
     values, places = (sizes.fake(TensorType(shape, dtype)) for dtype in (x.dtype, torch.int64))

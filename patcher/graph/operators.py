@@ -51,6 +51,12 @@ def masks_among(indices: list[Tensor | None]) -> list[Tensor]:
     return [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
 
 
+def per_axis(values: Any, count: int) -> list[int]:
+    """A stride, or a setting like it, of which one number may stand for every axis."""
+    listed = list(leaves(values))
+    return listed * count if len(listed) == 1 else listed
+
+
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of the call, defaults too."""
     arguments = schema(op).arguments

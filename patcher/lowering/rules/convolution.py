@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.graph.operators import per_axis
 from patcher.lowering.operands import along, is_constant, result_shape, with_rank, with_size
 from patcher.lowering.rules import alias
 from patcher.plugins import rule
@@ -15,11 +16,6 @@ aten = torch.ops.aten
 
 _PLAIN = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
 _TRANSPOSED = {1: aten.conv_transpose1d, 2: aten.conv_transpose2d, 3: aten.conv_transpose3d}
-
-
-def per_axis(values: Any, count: int) -> list[int]:
-    listed = [values] if isinstance(values, int) else list(values)
-    return listed * count if len(listed) == 1 else listed
 
 
 def pad_sides(x: Tensor, before: list[int], after: list[int], value: float = 0) -> Tensor:

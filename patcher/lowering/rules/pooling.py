@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.graph.operators import per_axis
 from patcher.graph.sizes import is_fixed, same_sizes
 from patcher.lowering.native import NATIVE
 from patcher.lowering.operands import result_shape, with_defaults, with_rank
 from patcher.lowering.rules import ALIAS
-from patcher.lowering.rules.convolution import per_axis
 from patcher.lowering.rules.gather import take_along
 from patcher.lowering.rules.resampling import along_each_axis, weighted_taps
 from patcher.plugins import rule
