@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, takewhile
 from pathlib import Path
 
 from patcher.net.layers import Layer, as_text, read_layers
@@ -35,17 +34,21 @@ class Net:
     def write(self, param: Path, weights: Path, over: "Net | None" = None) -> None:
         """`over` is the net whose weights the .bin holds now. Those that do not move are left."""
         param.write_text(as_text(self.layers), encoding="utf-8", newline="\n")
-        present = dict(over._placed_weights()) if over else {}
+        present = {start: weight for _, weight, start in over._placed_weights()} if over else {}
         with weights.open("r+b" if over else "wb") as file:
-            for start, weight in self._placed_weights():
+            for _, weight, start in self._placed_weights():
                 if present.get(start) != weight:
                     file.seek(start)
                     weight.write(file)
             file.truncate(sum(weight.stored_bytes for layer in self for weight in layer.weights))
 
-    def _placed_weights(self) -> Iterator[tuple[int, Weight]]:
-        weights = [weight for layer in self for weight in layer.weights]
-        return zip(accumulate((w.stored_bytes for w in weights), initial=0), weights, strict=False)
+    def _placed_weights(self) -> Iterator[tuple[Layer, Weight, int]]:
+        """Each with its layer, and its place in the .bin."""
+        start = 0
+        for layer in self:
+            for weight in layer.weights:
+                yield layer, weight, start
+                start += weight.stored_bytes
 
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)
@@ -63,12 +66,8 @@ class Net:
 
     def offsets_of(self, layer: Layer) -> list[int]:
         """Where in the .bin the values of each of its weights start."""
-        earlier = takewhile(lambda other: other is not layer, self)
-        end, offsets = sum(w.stored_bytes for other in earlier for w in other.weights), []
-        for weight in layer.weights:
-            offsets.append(end + weight.tag_bytes)
-            end += weight.stored_bytes
-        return offsets
+        placed = self._placed_weights()
+        return [start + weight.tag_bytes for owner, weight, start in placed if owner is layer]
 
     def rewritten(self, change: Callable[[Layer], Iterable[Layer]]) -> "Net":
         """With each layer replaced by those that `change` gives for it."""
