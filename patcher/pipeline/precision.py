@@ -141,18 +141,21 @@ def _choice(
     for round_number in count(1):
         spec.on_step("Predicting the error in fp16")
         failing, error = _failing(attempts.runs(precision, prediction), prediction)
-        runs, unmet = attempts.runs(precision), prediction
-        for requirement in requirements:
-            if not failing:
-                spec.on_step(f"Running in {requirement.backend.name}")
-                unmet, (failing, _) = requirement, _failing(runs, requirement)
-        if not failing or round_number == _MOST_ROUNDS:
+        unmet = prediction
+        if not failing:
+            runs = attempts.runs(precision)
+            for unmet in requirements:
+                spec.on_step(f"Running in {unmet.backend.name}")
+                if failing := _failing(runs, unmet)[0]:
+                    break
+        if not failing:
+            return Choice(built, precision, runs, error), True
+        if round_number == _MOST_ROUNDS:
             break
         if not (better := _mended(attempts, precision, unmet, failing, spec.on_step)):
-            runs = attempts.runs(precision)
             break
         precision = better
-    return Choice(built, precision, runs, error), not failing
+    return Choice(built, precision, attempts.runs(precision), error), False
 
 
 def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:

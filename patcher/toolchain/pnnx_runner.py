@@ -63,17 +63,18 @@ def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
         message = f"pnnx left layers that ncnn does not have: {', '.join(foreign)}"
         why = "pnnx-patcher expected pnnx to convert these; please report the model"
         raise ExportError([Finding("pnnx-incomplete", message, why=why, log=log)])
-    _require_short_formulas(param)
     _batch_widest_inputs(script, inputs)
     try:
-        return Net.read(param, weights)
+        net = Net.read(param, weights)
     except ValueError as error:
         message = "the weights that pnnx wrote do not fit its layers"
         raise ExportError([Finding("pnnx-crashed", message, why=str(error), log=log)]) from error
+    _require_short_formulas(net)
+    return net
 
 
-def _require_short_formulas(param: Path) -> None:
-    for layer in read_layers(param):
+def _require_short_formulas(net: Net) -> None:
+    for layer in net:
         formulas = (text.strip('"') for text in layer.settings.values() if text.startswith('"'))
         if (length := max(map(len, formulas), default=0)) > _LONGEST_FORMULA:
             message = "a size that differs between the examples cannot stay dynamic"
