@@ -44,7 +44,12 @@ def needs_extra(name: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise UsageError(f"this needs {error.name}: pip install 'pnnx-patcher[{name}]'") from error
+        raise UsageError(f"this needs {error.name}: {install_advice(name)}") from error
+
+
+def install_advice(extra: str) -> str:
+    """The package is in no index, so a command with its name could fetch a stranger's."""
+    return f'in your checkout of pnnx-patcher, run pip install ".[{extra}]"'
 
 
 def summarize(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Runs converted files in aarch64 ncnn with its default options."""
 
+import numpy as np
 import pytest
 
 import patcher
@@ -15,6 +16,15 @@ EMULATOR_CACHE = str(emulator.cache_folder())
 needs_arm = pytest.mark.skipif(
     not (EMULATOR or IS_ARM), reason=f"run `{emulator.SETUP_COMMAND}` first"
 )
+needs_emulator = pytest.mark.skipif(not EMULATOR, reason="it compares emulated ARM with x86")
+
+
+def is_right(actual, expected):
+    pairs = zip(actual, (x.detach().numpy() for x in expected), strict=True)
+    return all(
+        np.abs(got - want).max() <= (0.02 * np.abs(want).max() if want.dtype.kind == "f" else 0)
+        for got, want in pairs
+    )
 
 
 def on_arm(stem, *inputs):

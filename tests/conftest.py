@@ -11,6 +11,7 @@ import judge
 import pytest
 import torch
 from case import Fn
+from kernels.cases import all_cases
 from round_trip import checked_round_trips
 from score import export_with_pnnx
 from typer.testing import CliRunner
@@ -69,6 +70,7 @@ def _seeded():
 @pytest.fixture(scope="session")
 def converts(tmp_path_factory):
     """Exports a module or a function, and has the judge check the files on the example."""
+    swept = {"Input", "MemoryData", *(case.kind for case in all_cases())}
 
     def convert(model, *inputs, **options):
         model, stem = as_module(model), tmp_path_factory.mktemp("converted") / "model"
@@ -76,6 +78,7 @@ def converts(tmp_path_factory):
             result = patcher.export(model, f"{stem}.pt", inputs, **{**DEFAULTS, **options})
         converted = Converted(model, stem, result)
         converted.assert_matches(*inputs, fp16=options.get("fp16", False))
+        assert swept.issuperset(converted.layers), "add the new kind to scripts/kernels/cases.py"
         return converted
 
     return convert

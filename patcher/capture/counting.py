@@ -54,6 +54,7 @@ class CountingRecorder(ModelRecorder):
         self.counts = Counts(sizes, sizes.bind(shapes_of(examples[0])))
         self._shapes: dict[Node, Sequence[Any]] = {}  # as the model sees them
         self._lists: dict[Hashable, tuple[Node, Any]] = {}
+        self._decomposing: list[OpOverload] = []
         self._depth = 0  # of our own work, in which a question about a count is not the model's
 
     @contextmanager
@@ -212,10 +213,15 @@ class CountingRecorder(ModelRecorder):
 
     def _decomposed(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         reason = "it takes a tensor whose size follows the values, and has no padded form"
-        for function in decompositions(op):
-            with suppress(Unsupported, RuntimeError), self:
-                if (result := function(*args, **kwargs)) is not NotImplemented:
-                    return result
+        # Some definitions lead back to the operator that they define.
+        for function in () if op in self._decomposing else decompositions(op):
+            self._decomposing.append(op)
+            try:
+                with suppress(Unsupported, RuntimeError), self:
+                    if (result := function(*args, **kwargs)) is not NotImplemented:
+                        return result
+            finally:
+                self._decomposing.pop()
         raise Unsupported(reason)
 
     def _has_counts(self, arguments: Any) -> bool:

@@ -19,7 +19,7 @@ OPTIONS: dict[str, tuple[type, ...]] = {
     "mean": (list, str, float, int), "std": (list, str, float, int),
     "limit": (dict,), "tolerance": _NUMBER, "timeout": _NUMBER, "repeat": (int,), "onnx": _SWITCH,
     "max-elements": _NUMBER, "max-rank": (int,), "trust-remote-code": _SWITCH, "cpp": _SWITCH,
-    "max-count": (int,), "until": (str, list), "profile": _SWITCH,
+    "max-count": (int,), "until": (str, list), "profile": _SWITCH, "generation": (dict,),
 }  # fmt: skip
 
 

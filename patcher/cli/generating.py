@@ -29,7 +29,7 @@ def generate_text(
     if audio:
         ids = model.stream_sound(audio, **options)
     else:
-        ids = model.stream(model.tokenizer.prompt(text or "", use_template=not raw), **options)
+        ids = model.stream_text(text or "", raw, **options)
     times, pieces = [time.perf_counter()], []
 
     def timed(tokens: Iterable[int]) -> Iterator[int]:
@@ -44,9 +44,12 @@ def generate_text(
     count, first = len(times) - 1, times[1] - times[0]
     speed = (count - 1) / (times[-1] - times[1]) if count > 1 else 1 / first
     result = {"text": "".join(pieces), "tokens": count, "tokens_per_second": speed}
-    shown.add_result(
-        result, f"{count} tokens, the first after {first:.2f} s; {speed:.1f} tokens a second"
-    )
+    summary = f"{count} tokens, the first after {first:.2f} s; {speed:.1f} tokens a second"
+    if model.was_cut:
+        is_full = not audio and count < options["max_new_tokens"]
+        cause = "the model's context is full" if is_full else "--max-new-tokens allows more"
+        summary = f"The text was cut before its end: {cause}. {summary}"
+    shown.add_result({**result, "was_cut": model.was_cut}, summary)
 
 
 def opened(stem: str, text: str | None, audio: Path | None, threads: int | None) -> Any:

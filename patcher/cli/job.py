@@ -1,5 +1,6 @@
 """One model, with all that the user said about it, on the command line or in pyproject.toml."""
 
+import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ class Job:
     cpp: bool
     until: tuple[str, ...]
     normalization: Normalization
+    generation: Mapping[str, Any]
     name: str = ""  # of its table in pyproject.toml
     root: Path | None = None  # where its relative paths start, if not here
 
@@ -47,7 +49,7 @@ def make_job(
         given.get("timeout", DEFAULT_TIMEOUT),
         _names(given.get("disable", ())),
         targets,
-        given.get("repeat", max((target.repeat for target in targets), default=0)),
+        given.get("repeat"),
         html is not None,
         _state(given.get("state", {})),
         given.get("task"),
@@ -60,9 +62,11 @@ def make_job(
         _names(given.get("until", ())),
         Normalization.of(given.get("mean"), given.get("std")),
     )
-    return Job(
-        given["model"], settings, spec, output, html, onnx, trust, cpp, until, stated, name, root
-    )
+    changes = {key: _literal(x) for key, x in _changes(given.get("generation", {})).items()}
+    if changes and not spec.task:
+        raise UsageError("generation has no effect without task=generate")
+    asked = output, html, onnx, trust, cpp, until, stated, changes
+    return Job(given["model"], settings, spec, *asked, name, root)
 
 
 def configured_jobs(given: Mapping[str, Any]) -> dict[str, Callable[[], Job]]:
@@ -94,6 +98,14 @@ def _state(given: Mapping[str, str] | Iterable[str]) -> Mapping[str, str]:
     if "" in pairs.values():
         raise UsageError("--state takes an input and an output, as in --state h=h_next")
     return pairs
+
+
+def _literal(value: Any) -> Any:
+    """A number, a list, True, False or None, where the text is one."""
+    try:
+        return ast.literal_eval(value.capitalize()) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value
 
 
 def _changes(given: Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:

@@ -32,6 +32,9 @@ Limits = Annotated[
 Task = Annotated[
     str | None, Option(metavar="generate", help="Export a language or speech model with its cache.")
 ]
+Generation = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Change a generation setting: num_beams=1.")
+]
 State = Annotated[
     list[str] | None, Option(metavar="IN=OUT", help="That output is the next call's input.")
 ]

@@ -20,7 +20,7 @@ from patcher.shapes.diagnosis import diagnose
 from patcher.shapes.examples import subject_for, written_all
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.arrays import read_arrays
-from patcher.sources.hubs import with_prompt
+from patcher.sources.hubs import change_generation, with_prompt
 from patcher.sources.pnnx_arguments import apply_pnnx_settings
 from patcher.sources.source import Source
 from patcher.sources.subject import Subject
@@ -30,6 +30,7 @@ def _load(job: Job) -> tuple[Source, list[Finding]]:
     given = job.settings
     notes = apply_pnnx_settings(given.device, given.customop, given.moduleop, given.optlevel)
     source = load_source(job.model, job.trust_remote_code)
+    change_generation(source.model, job.generation)
     source = replace(source, until=job.until, normalization=job.normalization)
     return _with_arrays(source, job), notes
 

@@ -241,6 +241,18 @@ def _mean(call: Call) -> Tensor:
     return call.run(x.filled(0, axes)) / math.prod(shares)
 
 
+@_handles("std var")
+def _spread(call: Call) -> Tensor:
+    x, axes = call.args[0], _axes(call)
+    count = math.prod(x.length(axis % x.ndim) for axis in axes)
+    centred = x.data - x.filled(0, axes).sum(axes, keepdim=True) / count
+    squares = Padded(centred.square(), x.shape, x.counts).filled(0, axes)
+    given = next((n for n in (call["correction"], call["unbiased"]) if n is not None), 1)
+    degrees = torch.as_tensor(count - +given).clamp(min=0)
+    variance = squares.sum(axes, keepdim=bool(call["keepdim"])) / degrees
+    return variance.sqrt() if call.name == "std" else variance
+
+
 @_handles("log_softmax logsumexp softmax")
 def _softmax(call: Call) -> Tensor:
     return call.run(call.args[0].filled(-math.inf, _axes(call)))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from patcher.graph.ir import Program, constant_of, family_of, leaves, type_of
+from patcher.graph.ir import Program, family_of, leaves, type_of
 from patcher.graph.views import KEEP_ORDER
 
 aten = torch.ops.aten
@@ -40,8 +40,13 @@ _REFINABLE = families("div true_divide reciprocal log2 log10 exp2 sqrt")
 _KEEP_EXACT = MOVES | CASTS | _ROUNDED_ALIKE | _REFINABLE
 _ROUNDED_DIVISIONS = families("floor_divide remainder fmod frac")
 _EXACT_ON_WHOLE_NUMBERS = families("sum cumsum mean pow") | _ROUNDED_DIVISIONS
-_TAME_INFINITY = families("clamp clamp_min clamp_max nan_to_num isinf isfinite")
-_ROUND_INSIDE = families("grid_sampler grid_sampler_2d grid_sampler_3d")
+# Their rules look at the operands to see whether ncnn's own layer will do.
+_WITH_SPECIAL_CASES = families(
+    "grid_sampler grid_sampler_2d grid_sampler_3d scaled_dot_product_attention"
+)
+_NORMS = families("layer_norm group_norm instance_norm rms_norm")
+NARROW = torch.uint8, torch.int8, torch.int16
+NARROW_ARITHMETIC = [aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.square, aten.pow]
 
 
 def is_float(node: Node) -> bool:
@@ -73,25 +78,18 @@ def exact_nodes(program: Program, on_whole_numbers: bool = False) -> set[Node]:
 
 
 def decisive_nodes(program: Program) -> set[Node]:
-    """The calls in which a last bit, or the sign of an infinity, decides a whole step."""
+    """The calls in which a last bit may decide a whole step, or an extreme value the result."""
     exact, decisive = exact_nodes(program, on_whole_numbers=True), set[Node]()
     for node in reversed(program.live_nodes()):
         operands = [x for x in node.all_input_nodes if x in exact and is_float(x)]
         if is_step(node) or node in decisive:
             decisive.update(operands)
-        if family_of(node) in _TAME_INFINITY:
-            decisive.update(filter(_divides_by_values, operands))
-        if family_of(node) in _ROUND_INSIDE or (family_of(node) is aten.mish and _may_mask(node)):
-            decisive.add(node)
-    return decisive
+    return decisive.union(filter(_has_special_cases, program.live_nodes()))
 
 
-def _may_mask(activation: Node) -> bool:
-    """A layer's own result is never vast, and another layer there would slow every model."""
-    source = activation.all_input_nodes[0]
-    return source.op == "placeholder" or family_of(source) in (aten.masked_fill, aten.where)
-
-
-def _divides_by_values(node: Node) -> bool:
-    divisor = node.args[-1] if family_of(node) in (aten.div, aten.reciprocal) else None
-    return isinstance(divisor, Node) and constant_of(divisor) is None
+def _has_special_cases(node: Node) -> bool:
+    if (family := family_of(node)) is aten.mish:  # what a norm gives is never vast
+        return family_of(node.all_input_nodes[0]) not in _NORMS
+    return family in _WITH_SPECIAL_CASES or (
+        family in NARROW_ARITHMETIC and type_of(node).dtype in NARROW
+    )

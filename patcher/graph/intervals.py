@@ -135,9 +135,9 @@ class Intervals:
             operands = leaves(sides.get(family, args[0]) if is_single else args[0])
             ends = [end for operand in operands for end in self.of(operand)]
             return min(ends), max(ends)
-        rule = _ARITHMETIC.get(family)
+        rule = ARITHMETIC.get(family)
         if family is aten.div and node.kwargs.get("rounding_mode"):
-            rule = _ARITHMETIC[aten.floor_divide]
+            rule = ARITHMETIC[aten.floor_divide]
         if rule is None or node.kwargs.keys() - {"rounding_mode"}:
             return ANYTHING
         return rule(*map(self.of, args))
@@ -203,7 +203,7 @@ def _clamp(a: Interval, least: Interval = ANYTHING, most: Interval = ANYTHING) -
     return a if most == ANYTHING else _corners(min, a, most)
 
 
-_ARITHMETIC: dict[Any, Callable[..., Interval]] = {
+ARITHMETIC: dict[Any, Callable[..., Interval]] = {
     aten.abs: lambda a: (0, max(-a[0], a[1])),
     aten.add: lambda a, b, times=(1, 1): _corners(lambda x, y, k: x + k * y, a, b, times),
     aten.sub: lambda a, b, times=(1, 1): _corners(lambda x, y, k: x - k * y, a, b, times),

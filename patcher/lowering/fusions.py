@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from patcher.graph.sizes import is_fixed, is_one, same_sizes
 from patcher.lowering.affine import into_the_layer_after, into_the_layer_before
+from patcher.lowering.flat_values import steady_centring, steady_norm
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.operands import is_constant, made_by, node_of, result_shape, upstream
 from patcher.lowering.operators import Handlers, NotFused
@@ -160,12 +161,20 @@ def _attention(op: Any, weights: Tensor, v: Tensor) -> Any:
 
 
 def _arithmetic(op: Any, a: Tensor, b: Any) -> Any:
-    fused = _norms(op, a, b)
-    return into_the_layer_before(op, a, b) if fused is NotImplemented else fused
+    for handler in (_norms, steady_centring, into_the_layer_before):
+        if (result := handler(op, a, b)) is not NotImplemented:
+            break
+    return result
+
+
+def _layers(op: Any, *args: Any, **options: Any) -> Any:
+    is_norm = op in (aten.layer_norm.default, aten.group_norm.default)
+    return steady_norm(op, *args) if is_norm else into_the_layer_after(op, *args, **options)
 
 
 FUSE: Handlers = {
     Kind.BINARY: _arithmetic,
     Kind.MATMUL: _attention,
-    Kind.BATCHED: into_the_layer_after,
+    Kind.BATCHED: _layers,
+    Kind.ROWS: _layers,
 }

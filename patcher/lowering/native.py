@@ -17,7 +17,7 @@ from patcher.graph.sizes import is_empty, is_fixed, is_one
 from patcher.graph.types import SYMBOLIC
 from patcher.lowering.operands import is_constant
 from patcher.lowering.own_operators import recurrent, relabel
-from patcher.lowering.special_values import holds_infinity, holds_zeros
+from patcher.lowering.special_values import holds_infinity, is_unsafe_divisor, may_meet_pole
 
 aten = torch.ops.aten
 
@@ -198,18 +198,26 @@ def _entries(ops: str, kind: Kind, accepts: Callable[..., bool], limits: str = "
 _ANY_RANK = range(65)
 _FINITE = "finite parameters"
 _WEIGHTS = "constant weights"
+_NO_ZEROS = "bounds that rule out zero"
 
 NATIVE: dict[Any, Native] = {
     relabel: Native(Kind.POINTWISE, _always),
     recurrent: Native(Kind.BATCHED, _always),
     **_entries(
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor gelu hardsigmoid "
-        "hardswish log10 log1p mish neg reciprocal relu round rsqrt selu sigmoid sign silu "
-        "sin sinh sqrt square tan tanh trunc",
+        "hardswish mish neg relu round selu sigmoid sign silu sin sinh sqrt square tan tanh trunc",
         Kind.POINTWISE,
         _always,
     ),
-    **_entries("log", Kind.POINTWISE, lambda x: not holds_zeros(x), "no zeros"),
+    **_entries("log log10 rsqrt", Kind.POINTWISE, lambda x: not may_meet_pole(x), _NO_ZEROS),
+    **_entries("log1p", Kind.POINTWISE, lambda x: not may_meet_pole(x, -1), "bounds above -1"),
+    **_entries("reciprocal", Kind.POINTWISE, lambda x: not is_unsafe_divisor(x), _NO_ZEROS),
+    **_entries(
+        "div.Tensor",
+        Kind.BINARY,
+        lambda a, b, **options: _arithmetic(a, b, **options) and not is_unsafe_divisor(b),
+        f"a divisor with {_NO_ZEROS}",
+    ),
     **_entries("clamp hardtanh leaky_relu", Kind.POINTWISE, _plain_numbers, _FINITE),
     **_entries("celu", Kind.POINTWISE, lambda x, alpha=1: alpha > 0, "alpha above 0"),
     **_entries("elu", Kind.POINTWISE, lambda x, alpha=1, *scales: not scales, "no scales"),
@@ -220,7 +228,7 @@ NATIVE: dict[Any, Native] = {
         _FINITE,
     ),
     **_entries(
-        "add.Tensor sub.Tensor mul.Tensor div.Tensor maximum minimum atan2",
+        "add.Tensor sub.Tensor mul.Tensor maximum minimum atan2",
         Kind.BINARY,
         _arithmetic,
         "no alpha, bool or infinite scalar",

@@ -14,6 +14,7 @@ from patcher.lowering.loops import recurrences
 from patcher.lowering.operators import Handlers, Lowerer, applied_rules, unconverted
 from patcher.lowering.ranks import LIMIT_RANKS
 from patcher.lowering.rules import load_rules
+from patcher.lowering.special_values import poles_handled
 from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch
 
@@ -40,7 +41,8 @@ def lower(program: Program, disabled: Collection[str] = ()) -> Lowering:
 
     def rewrite(program: Program, handlers: Handlers) -> Program:
         lowerer = Lowerer(program, disabled, handlers)
-        program = lowerer.run()
+        with poles_handled():  # by the first pass
+            program = lowerer.run()
         applied.extend(AppliedPatch(NOT_FUSED, *each) for each in lowerer.declined.items())
         findings.extend(unconverted(program))
         return program

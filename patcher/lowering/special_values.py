@@ -1,6 +1,9 @@
 """Infinity and NaN: making them at run time, and knowing where they can turn up."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,8 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.ir import constant_of, family_of, type_of
-from patcher.lowering.operands import is_constant, upstream
-from patcher.lowering.own_operators import relabel
+from patcher.lowering.bounds import SMALLEST, bounds_of, may_be_zero
+from patcher.lowering.operands import is_constant, node_of, upstream
 
 aten = torch.ops.aten
 
@@ -19,14 +22,13 @@ _MAKE_NAN = {
     aten.acos, aten.acosh, aten.asin, aten.atanh, aten.div, aten.log, aten.log10, aten.log1p,
     aten.reciprocal, aten.rsqrt, aten.softmax, aten.sqrt,
 }  # fmt: skip
-# A NaN in a dense layer spoils everything after it, so models keep theirs free of it.
+# The loader refuses a NaN that would reach one of these from an input.
 _TAKEN_AS_FINITE = {
     aten.conv1d, aten.conv2d, aten.conv3d, aten.embedding, aten.layer_norm, aten.linear,
     aten.matmul, aten.sign,
 }  # fmt: skip
-
-
-_KEEP_ZEROS = {aten.expand, aten.mul, aten.permute, aten.reshape, aten.slice, aten.sum}
+_DOMAINS = {aten.acos: -1, aten.asin: -1, aten.log: 0, aten.log10: 0, aten.sqrt: 0}  # from these on
+_MINDS_POLES = ContextVar("minds_poles", default=True)
 
 
 def _dtype(node: Node) -> torch.dtype:
@@ -48,7 +50,24 @@ def _makes_nan(node: Node) -> bool:
 def may_be_nan(x: Any) -> bool:
     if not isinstance(x, Tensor):
         return isinstance(x, float) and math.isnan(x)
-    return any(map(_makes_nan, upstream(x, _passes_nan)))
+    return any(map(_makes_nan, upstream(x, _passes_nan))) or _follows_nan(node_of(x))
+
+
+def _follows_nan(node: Node) -> bool:
+    """Whether anything before it may leave its domain. Each node keeps its answer."""
+    pending = [node]
+    while pending:
+        last = pending[-1]
+        operands = last.all_input_nodes if _dtype(last).is_floating_point else []
+        if unknown := [x for x in operands if "follows_nan" not in x.meta]:
+            pending += unknown
+            continue
+        least = _DOMAINS.get(family_of(last))
+        is_source = least is not None and bounds_of(operands[0])[0] < least
+        pending.pop().meta["follows_nan"] = is_source or any(
+            x.meta["follows_nan"] for x in operands
+        )
+    return node.meta["follows_nan"]
 
 
 def holds_infinity(x: Tensor) -> bool:
@@ -66,14 +85,30 @@ def holds_infinity(x: Tensor) -> bool:
     return any(map(makes_infinity, upstream(x, passes)))
 
 
-def holds_zeros(x: Tensor) -> bool:
-    """Whether exact zeros are to be expected in `x`, from a mask, a count or a ReLU."""
+def may_meet_pole(x: Any, at: float = 0) -> bool:
+    """Whether `x` may be the value at which a function of it is infinite. ncnn gives NaN there."""
+    if not _MINDS_POLES.get():
+        return False
+    if not isinstance(x, Tensor):
+        return isinstance(x, int | float) and x == at
+    return bounds_of(node_of(x))[0] < at + SMALLEST if at else may_be_zero(node_of(x))
 
-    def passes(node: Node) -> bool:
-        return family_of(node) in _KEEP_ZEROS or node.target is relabel
 
-    sources = upstream(x, passes)
-    return any(family_of(n) is aten.relu or not _dtype(n).is_floating_point for n in sources)
+def is_unsafe_divisor(x: Any) -> bool:
+    """ncnn's quotient is NaN for an infinite divisor too."""
+    is_computed = isinstance(x, Tensor) and _MINDS_POLES.get()
+    is_root = is_computed and family_of(node_of(x)) is aten.sqrt  # as in a norm
+    return may_meet_pole(x) or (is_computed and not is_root and holds_infinity(x))
+
+
+@contextmanager
+def poles_handled() -> Iterator[None]:
+    """Calls in the block go to ncnn as they are."""
+    token = _MINDS_POLES.set(False)
+    try:
+        yield
+    finally:
+        _MINDS_POLES.reset(token)
 
 
 def _is_scaling(node: Node) -> bool:

@@ -4,12 +4,14 @@ Lowering makes every such value from an integer input, a dynamic size, or a laye
 takes a sign. So they can be found from the graph alone, and the answer holds at every size.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from patcher.net.kinds import Unary, depth_of, is_product, scalar_of, value_inputs
 from patcher.net.layers import Layer
+from patcher.net.limits import loses_an_offset
+from patcher.net.linear import is_linear_gemm, matrix_of
 from patcher.net.net import Net
 from patcher.net.precision import Reason
 
@@ -18,6 +20,11 @@ DECIDES = Reason("it leads to a comparison or a rounding")
 COORDINATES = Reason("it is a lookup, or leads to the coordinates of one")
 CARRIED = Reason("it leads to state, in which rounding would add up")
 
+FED_BACK = Reason("its result comes back to it as state, so its rounding would add up")
+CANCELS = Reason("its weights cancel, so an offset in the input would magnify their rounding")
+
+_BY_ROW = {"InnerProduct", "Convolution", "Convolution1D", "ConvolutionDepthWise"}
+_SQUASH = {"Sigmoid", "TanH", "Softmax", "GRU", "LSTM", "RNN", "LayerNorm", "RMSNorm", "GroupNorm"}
 _ROUNDINGS = {Unary.CEIL, Unary.FLOOR, Unary.ROUND, Unary.SIGN, Unary.TRUNC}
 
 
@@ -39,6 +46,38 @@ def exact_layers(
         | dict.fromkeys(grids, COORDINATES)
         | found
     )
+
+
+def amplifying_layers(
+    net: Net, float_inputs: Collection[str], states: Mapping[str, str]
+) -> dict[str, Reason]:
+    """The products whose rounding can grow beyond any that a test shows.
+
+    `states` has each input blob that is state, with the blob of its next value.
+    """
+    first = _after(net, float_inputs, is_product)
+    matrices = (x for x in first if x.weights and (x.kind in _BY_ROW or is_linear_gemm(x)))
+    found = {x.name: CANCELS for x in matrices if loses_an_offset(matrix_of(x))}
+
+    def squashes(layer: Layer) -> bool:
+        return layer.kind in _SQUASH or (layer.kind == "UnaryOp" and layer.setting(0) == Unary.TANH)
+
+    for before, after in states.items():
+        needed = {after}
+        for layer in reversed(_after(net, [before], squashes)):
+            if not (needed.isdisjoint(layer.outputs) or squashes(layer)):
+                needed.update(value_inputs(layer))
+                found |= {layer.name: FED_BACK} if is_product(layer) and layer.weights else {}
+    return found
+
+
+def _after(net: Net, blobs: Iterable[str], is_end: Callable[[Layer], bool]) -> list[Layer]:
+    """The layers that the values of these blobs reach, up to and with the ends."""
+    reached, layers = set(blobs), []
+    for layer in (x for x in net if not reached.isdisjoint(value_inputs(x))):
+        layers.append(layer)
+        reached.update(() if is_end(layer) else layer.outputs)
+    return layers
 
 
 def _from_integers(net: Net, integer_inputs: Collection[str]) -> Iterator[str]:

@@ -16,7 +16,7 @@ class Binary(IntEnum):
 
 
 class Unary(IntEnum):
-    NEG, FLOOR, CEIL, EXP, ROUND, TRUNC, SIGN = 1, 2, 3, 7, 18, 19, 20
+    NEG, FLOOR, CEIL, EXP, TANH, ROUND, TRUNC, SIGN = 1, 2, 3, 7, 16, 18, 19, 20
 
 
 MOVE_VALUES = frozenset({

@@ -6,6 +6,7 @@ from patcher.net.layers import Layer
 
 LARGEST = 65504.0
 _LARGEST_WHOLE = 2048
+_LOST_SHARE = 0.01
 _SMALLEST_SCALE = 3e-6  # fp16's steps of 6e-8 are 1% of this
 
 
@@ -47,3 +48,10 @@ def weight_problem(layer: Layer) -> str:
             if problem := range_problem(float(scales.min(initial=LARGEST, where=scales > 0))):
                 return f"has a row that {problem}"
     return ""
+
+
+def loses_an_offset(matrix: np.ndarray) -> bool:
+    """Whether rounding would spoil the answer to a large constant input, as for an edge filter."""
+    sums = matrix.sum(1, dtype=np.float64)
+    lost = matrix.astype(np.float16).sum(1, dtype=np.float64) - sums
+    return bool(np.abs(lost).max() > _LOST_SHARE * np.abs(sums).max())

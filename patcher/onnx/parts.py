@@ -15,6 +15,7 @@ from patcher.errors import ExportError, UsageError
 from patcher.graph.recorder import Args, Kwargs
 from patcher.lowering.operators import Lowerer, unconverted
 from patcher.lowering.rules import load_rules
+from patcher.lowering.special_values import poles_handled
 from patcher.onnx.scan import scan_dtype, scan_operands, uses_softplus
 from patcher.onnx.writer import to_onnx
 from patcher.report.findings import Finding, Origin
@@ -73,7 +74,8 @@ class PartMaker:
         subject = Subject(with_constants, examples[0], more=examples[1:], keep_dtypes=True)
         load_rules()
         captured = capture_all_sizes(subject, ()).program
-        program = _ForOnnx(captured, (), {}).run()
+        with poles_handled():  # ONNX's own operators are right there
+            program = _ForOnnx(captured, (), {}).run()
         if findings := unconverted(program):
             raise ExportError(findings)
         ranges = valid_sizes(captured, program, subject.examples).ranges.values()

@@ -54,6 +54,8 @@ def mark_roles(
         outputs[result] |= {"role": STATE}
     for node, valid in input_ranges(captured).items():
         inputs[captured.inputs.index(node)]["range"] = list(valid)
+    for name in set(subject.optional).intersection(subject.names):
+        inputs[subject.names.index(name)]["is_optional"] = True
     for place in initial_states(subject):
         inputs[place]["initial"] = _initial_blob(place)
     note_blobs(captured, inputs, outputs)

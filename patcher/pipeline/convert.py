@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from patcher.errors import ExportError
-from patcher.net.passes import optimise
+from patcher.errors import ExportError, raise_errors
+from patcher.net.faults import avoid_faults, faults_in
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.pipeline.blob_roles import with_initial_states
 from patcher.pipeline.generating import bundle_generator
@@ -34,9 +34,11 @@ from patcher.targets.registry import export_targets
 from patcher.tasks.entry_point import EntryPoint
 from patcher.tasks.forward import entry_points
 from patcher.tasks.generate.task import Generating
-from patcher.toolchain.emit import trace_program
+from patcher.toolchain.emit import avoid_faults_in_trace, trace_program
 from patcher.toolchain.files import scratch_folder
 from patcher.verify.calls import run_of_calls
+from patcher.verify.faults import fixed_shapes
+from patcher.verify.input_limits import input_limits
 from patcher.verify.pinned_axes import pin_misleading_axes
 from patcher.verify.runs import Runs
 
@@ -102,7 +104,10 @@ def _convert_lowered(
         built.prepared, targets, spec, folder, destinations.get(ONNX), report
     )
     net = keep_packing_in_reshapes(built.net, built.batched_inputs)
-    built = replace(built, net=optimise(with_initial_states(net, built.prepared.subject)))
+    if any(faults_in(net, {})):
+        example = built.prepared.tests.trials[0]
+        net = avoid_faults(net, fixed_shapes(built.written(net).runner(), example))
+    built = replace(built, net=with_initial_states(net, built.prepared.subject))
     is_quantized = quantization_of(built.prepared.subject, spec)
     built = replace(
         built, net=ready_to_quantize(built) if is_quantized else entry.in_float(built.net)
@@ -114,6 +119,11 @@ def _convert_lowered(
     choice.describe_in(report, name_every_module=spec.record_layers)
     valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
     manifest = replace(built.manifest(valid), fp16=choice.has_fp16)
+    if entry.takes_random_inputs:
+        limits = input_limits(built.prepared.captured, built.prepared.tests.inputs, manifest.fp16)
+        pairs = zip(manifest.inputs, limits, strict=True)
+        inputs = [blob if blob.role else replace(blob, largest=limit) for blob, limit in pairs]
+        manifest = replace(manifest, inputs=inputs)
     return Proved(built, choice.precision, choice.runs.files, manifest, onnx_files)
 
 
@@ -137,14 +147,17 @@ def convert_to_trace(
         if not in_ncnn:
             prepared = prove_in_torch(subject, spec, report, has_loader=False)
             pin_misleading_axes(subject, prepared.program)
+            avoid_faults_in_trace(prepared.program)
             traced = trace_program(prepared.program, subject.examples[0])
             return Converted(prepared, report), as_saved(prepared, traced)
         lowered = capture_and_lower(subject, spec, report, has_loader=False)
         if report.ok:
             pin_misleading_axes(subject, lowered.program)
+            avoid_faults_in_trace(lowered.program)
         built = through_pnnx(lowered, spec, {}, scratch / "trace", report, as_saved)
         prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
         report.findings += stock_fp16_findings(built, spec)
+        raise_errors(report)
     return Converted(built.prepared, report), built.saved
 
 

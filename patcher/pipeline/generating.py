@@ -16,10 +16,12 @@ from patcher.pipeline.quantized_generator import quantized_generator
 from patcher.pipeline.writing import GENERATOR_FILES, Bundle, Proved
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
+from patcher.runtime.generation import ASSETS
 from patcher.runtime.manifest import CACHE, LENGTH, POSITIONS, Manifest, evaluate_formula, names_in
 from patcher.sources.spec import ExportSpec
 from patcher.targets.registry import export_targets
-from patcher.tasks.generate.settings import generation_settings, save_features, save_tokenizer
+from patcher.tasks.generate.assets import save_features, save_tokenizer
+from patcher.tasks.generate.settings import context_of
 from patcher.tasks.generate.task import DECODER, ENCODER, Generating
 from patcher.toolchain.ncnn_files import MANIFEST_NAME, NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend
@@ -95,12 +97,12 @@ def _cached(net: Net, manifest: Manifest) -> tuple[Net, Manifest]:
 def _described(
     task: Generating, manifest: Manifest, folder: Path, report: Report
 ) -> dict[str, Any]:
-    described, findings = generation_settings(task.model)
-    chat, notes = save_tokenizer(task.model, folder / _NAMES["tokenizer"])
-    report.findings += [*findings, *notes, *save_features(task.model, folder / _NAMES["features"])]
-    beside = {key: _NAMES[key] for key in ("tokenizer", "features")}
-    described |= {key: name for key, name in beside.items() if (folder / name).exists()}
-    return {"context": _context(manifest, task.context), **described, "chat": chat}
+    text, notes = save_tokenizer(task.model, folder / _NAMES["tokenizer"])
+    report.findings += [*notes, *save_features(task.model, folder / _NAMES["features"])]
+    assets = {key: _NAMES[key] for key in ASSETS if (folder / _NAMES[key]).exists()}
+    context = _context(manifest, task.context)
+    is_cut = context != context_of(task.model.config)
+    return {**task.described, **text, **assets, "context": context, "context_is_cut": is_cut}
 
 
 def _context(manifest: Manifest, stated: int | None) -> int | None:

@@ -8,8 +8,7 @@ from itertools import count
 from patcher.diagnose.layer_table import layer_origins
 from patcher.errors import ExportError
 from patcher.net import search
-from patcher.net.exact import exact_layers
-from patcher.net.grids import has_unsafe_grid
+from patcher.net.exact import amplifying_layers, exact_layers
 from patcher.net.kinds import is_product
 from patcher.net.limits import weight_problem
 from patcher.net.precision import Precision, Reason
@@ -160,18 +159,16 @@ def _choice(
 
 def stock_fp16_findings(built: Built, spec: ExportSpec) -> list[Finding]:
     """What would go wrong on a phone with pnnx's net as it is."""
-    advice = "`patcher.export` writes files that need no such care"
-    findings = []
     simulated = built.written(simulate_fp16(built.net))
-    if _failing(simulated, _prediction(built.prepared.tests, spec))[0]:
-        message = "on ARM and on Vulkan ncnn computes in fp16, which would spoil the result"
-        switches = "turn off opt.use_fp16_packed, use_fp16_storage and use_fp16_arithmetic"
-        why = f"predicted by {_SIMULATION}"
-        findings.append(Finding("fp16", message, "warning", why=why, next=f"{switches}; {advice}"))
-    if any(map(has_unsafe_grid, built.net)):
-        message = "pnnx gives a lookup a form of GridSample that can overrun the heap on ARM"
-        findings.append(Finding("arm-unsafe", message, "warning", next=advice))
-    return findings
+    if not _failing(simulated, _prediction(built.prepared.tests, spec))[0]:
+        return []
+    message = "on a phone ncnn computes in fp16, which would spoil what pnnx makes of this trace"
+    why = f"it is predicted by {_SIMULATION}, and a trace cannot keep layers in fp32"
+    advice = (
+        "use `patcher.export`; or, if your program turns off use_fp16_packed, use_fp16_storage "
+        "and use_fp16_arithmetic, pass check_trace=False"
+    )
+    return [Finding("fp16", message, why=why, next=advice)]
 
 
 def _prediction(tests: TestSet, spec: ExportSpec) -> Requirement:
@@ -182,14 +179,17 @@ def _prediction(tests: TestSet, spec: ExportSpec) -> Requirement:
 
 def _always_in_fp32(built: Built) -> dict[str, Reason]:
     manifest = built.manifest()
-    states = [blob.blob for blob in manifest.outputs if blob.role == STATE]
+    blobs = {blob.name: blob.blob for blob in manifest.outputs}
+    states = {x.blob: blobs[x.about] for x in manifest.inputs if x.role == STATE and x.about}
+    floats = [x.blob for x in manifest.inputs if x.model_dtype.startswith("float") and not x.role]
     integers = [blob.blob for blob in manifest.inputs if not blob.model_dtype.startswith("float")]
     weights = {
         layer.name: Reason(f"a weight {problem}", is_unusual=True)
         for layer in built.net
         if (problem := weight_problem(layer))
     }
-    return weights | exact_layers(built.net, integers, states, weights)
+    exact = exact_layers(built.net, integers, states.values(), weights)
+    return amplifying_layers(built.net, floats, states) | weights | exact
 
 
 def _failing(runs: Runs, requirement: Requirement) -> tuple[Trial | None, float]:

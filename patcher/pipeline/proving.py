@@ -19,6 +19,7 @@ from patcher.sources.subject import shapes_of
 from patcher.targets.target import Target
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.verify.faults import fault_findings
 from patcher.verify.repeats import repeat_findings, thread_counts
 from patcher.verify.runs import Requirement, Runs
 from patcher.verify.size_conditions import ValidSizes
@@ -65,17 +66,18 @@ def prove(
         report.errors, report.trials, report.repeats = (
             verdict.errors,
             len(tests.trials),
-            spec.repeat,
+            spec.repeats,
         )
+        report.findings += fault_findings(runs.runner(), example)
         if verdict.has_near_ties:
             report.findings.append(_NEAR_TIES)
         for target in targets:
             target.check_files(runs, tests, origin_of, report)
         raise_errors(report)
-        for backend in thread_counts() if spec.repeat else ():
+        for backend in thread_counts() if spec.repeats else ():
             spec.on_step(f"Repeating on {backend.name}")
             runner = runs.runner(backend)
-            report.findings += repeat_findings(runner, tests, spec.repeat, tolerance, origin_of)
+            report.findings += repeat_findings(runner, tests, spec.repeats, tolerance, origin_of)
         raise_errors(report)
     if spec.profile:
         report.profile += layer_times(runs.files, example, origins(), spec)

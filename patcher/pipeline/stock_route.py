@@ -22,7 +22,7 @@ from patcher.pipeline.verify import verify_files
 from patcher.report.summary import Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import Subject
-from patcher.targets.half_precision import half_risks, risk_findings
+from patcher.targets.half_precision import half_risks
 from patcher.toolchain import pnnx_runner
 from patcher.toolchain.emit import quiet_torchscript
 from patcher.toolchain.files import scratch_folder
@@ -38,7 +38,8 @@ def proved_stock_trace(
     try:
         with reporting(subject, spec) as notes, scratch_folder(0) as folder:
             captured = capture_all_sizes(subject, spec.disable)
-            if notes.findings or _gains_by_lowering(captured):
+            risks = half_risks(captured.program, subject.examples[0])
+            if notes.findings or risks or _gains_by_lowering(captured):
                 return None
             with rolled_back(subject.root, watch_writes=False), quiet_torchscript():
                 traced = make()
@@ -54,8 +55,6 @@ def proved_stock_trace(
                 with torch.no_grad(), torch.jit.optimized_execution(False):
                     return traced(*args, **kwargs)
 
-            risks = half_risks(captured.program, subject.examples[0])
-            report.findings += risk_findings(risks, "`patcher.export` keeps its layer in fp32")
             return None if misleading_axes(subject, run) else (traced, report)
     except PatcherError:  # the lowered trace is the answer to every fault of this route
         return None

@@ -15,6 +15,7 @@ from patcher.pipeline.through_pnnx import Built
 from patcher.report.summary import BlobLine, Report
 from patcher.runtime.cpp.header import header
 from patcher.runtime.cpp.program import CMAKE, program
+from patcher.runtime.digests import digest_of
 from patcher.runtime.manifest import SUFFIX, Blob, Manifest, names_in
 from patcher.runtime.wording import in_words, written_shape
 from patcher.sources.media import labels_of
@@ -122,11 +123,14 @@ def write(
     if not manifest.generation:
         picture, labels = subject.media.described_picture(), labels_of(subject.root)
         manifest = replace(manifest, picture=picture, labels=labels)
+    named = {key: files[key] for key in ("ncnnparam", "ncnnbin", *GENERATOR_FILES) if key in files}
+    digests = {places[path.name]: digest_of(path) for path in named.values()}
+    stem = destinations[MANIFEST].name.removesuffix(SUFFIX)
+    manifest = replace(manifest, stem=stem, digests=digests)
     manifest.write(files[MANIFEST])
     report.inputs, report.outputs, report.valid_sizes = _interface(manifest)
     if "header" in destinations:
-        sizes = {places[path.name]: path.stat().st_size for path in moves.values()}
-        for key, text in _cpp_texts(destinations["header"], manifest, sizes, bundle).items():
+        for key, text in _cpp_texts(destinations["header"], manifest, bundle).items():
             moves[destinations[key]] = path = files[MANIFEST].with_name(key)
             path.write_text(text, encoding="utf-8")
     publish({**moves, **bundle.onnx_files})
@@ -143,12 +147,10 @@ def _interface(manifest: Manifest) -> tuple[list[BlobLine], list[BlobLine], list
     return lines(first.inputs), lines(manifest.outputs), limits
 
 
-def _cpp_texts(
-    path: Path, manifest: Manifest, sizes: Mapping[str, int], bundle: Bundle
-) -> dict[str, str]:
+def _cpp_texts(path: Path, manifest: Manifest, bundle: Bundle) -> dict[str, str]:
     stem, shapes = path.name.removesuffix(_CPP_FILES["header"]), shapes_of(bundle.trials[0])
     example = program(stem, path.name, manifest, shapes)
-    return {"header": header(stem, manifest, sizes), "program": example, "cmake": CMAKE}
+    return {"header": header(stem, manifest), "program": example, "cmake": CMAKE}
 
 
 def _relocated(manifest: Manifest, places: Mapping[str, str]) -> Manifest:

@@ -31,11 +31,11 @@ def read_sound(path: Path, rate: int) -> np.ndarray:
 
 
 class LogMel:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, settings: bytes) -> None:
         try:
-            stored = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read {path}: {error}") from error
+            stored = json.loads(settings)
+        except ValueError as error:
+            raise UsageError(f"cannot read the feature settings: {error}") from error
         self.rate, self._length = stored["sampling_rate"], stored["n_samples"]
         self._frame, self._hop = stored["n_fft"], stored["hop_length"]
         self._filters = np.array(stored["mel_filters"])

@@ -1,30 +1,45 @@
 """Generates with the files of a language or speech model."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from patcher.errors import UsageError, nearest_hint
 from patcher.runtime.audio import LogMel, read_sound
-from patcher.runtime.decoding import Decoding
-from patcher.runtime.graph import Graph
+from patcher.runtime.manifest import Manifest
 from patcher.runtime.sampling import Settings, pick
 from patcher.runtime.text import Messages, Tokenizer
 
+ASSETS = "tokenizer", "features"
 _USUAL_NEW_TOKENS = 20  # as in transformers
+
+
+class Reader(Protocol):
+    """One text on its way through a decoder."""
+
+    def feed(self, ids: Sequence[int]) -> np.ndarray: ...
 
 
 class Generator:
     """Each call is a text of its own."""
 
-    def __init__(self, decoder: Graph, encoder: Graph | None) -> None:
-        self.manifest, self._decoder, self._encoder = decoder.manifest, decoder, encoder
-        self._described = decoder.manifest.generation or {}
+    def __init__(
+        self,
+        manifest: Manifest,
+        reader: Callable[[Any], Reader],
+        assets: Mapping[str, bytes],
+        random: np.random.Generator,
+    ) -> None:
+        """`reader` starts a text. It takes the encoder's input, if there is an encoder."""
+        self.manifest, self._reader, self._assets, self._random = manifest, reader, assets, random
+        self._described = manifest.generation or {}
+        self._has_encoder = "start" in self._described
+        self.was_cut = False  # whether the last text met its length before its end token
 
     def __call__(self, *arrays: Any, **named: Any) -> None:
         raise UsageError("these files were exported to generate: call `generate` or `stream`")
@@ -39,21 +54,16 @@ class Generator:
         **options: Any,
     ) -> np.ndarray:
         """The ids that transformers' `generate` returns. The rows of a batch run in turn."""
-        rows = self._rows(input_ids, input_features)
-        starts = [None] * len(rows) if decoder_input_ids is None else _id_rows(decoder_input_ids)
-        masks = None if attention_mask is None else np.atleast_2d(attention_mask).astype(bool)
-        if len(starts) != len(rows):
-            raise UsageError(f"decoder_input_ids must have {len(rows)} rows, not {len(starts)}")
-        if masks is not None and rows.ndim == 2 and masks.shape != rows.shape:
-            raise UsageError(f"attention_mask must be {list(rows.shape)}, not {list(masks.shape)}")
-        settings, texts = self._settings(options), []
-        for number, (row, start) in enumerate(zip(rows, starts, strict=True)):
-            kept = row if masks is None or row.ndim > 1 else row[masks[number]]
-            prompt, tokens = self._started(kept, start, options)
+        rows, settings = self._rows(input_ids, input_features), self._settings(options)
+        starts = self._starts(decoder_input_ids, len(rows))
+        masks, random = self._masks(rows, attention_mask, settings), self._source(options)
+        texts = []
+        for row, mask, start in zip(rows, masks, starts, strict=True):
+            prompt, tokens = self._started(row, mask, start, options, random)
             if "speech" in self._described:  # transformers drops Whisper's prompt and end
                 texts.append([token for token in tokens if token not in settings.ends])
             else:
-                texts.append([*(prompt if self._encoder else row), *tokens])
+                texts.append([*prompt, *tokens])
         padding = (
             settings.pad_token_id if settings.pad_token_id is not None else [*settings.ends, 0][0]
         )
@@ -61,44 +71,60 @@ class Generator:
         return np.array([text + [padding] * (longest - len(text)) for text in texts], np.int64)
 
     def stream(
-        self, input_ids: Any = None, *, input_features: Any = None, **options: Any
+        self,
+        input_ids: Any = None,
+        *,
+        input_features: Any = None,
+        attention_mask: Any = None,
+        **options: Any,
     ) -> Iterator[int]:
         """Each new id of one text, as soon as it is known."""
         if len(rows := self._rows(input_ids, input_features)) != 1:
             raise UsageError(f"stream takes one text, not {len(rows)}")
-        return self._started(rows[0], None, options)[1]
+        (mask,) = self._masks(rows, attention_mask, self._settings(options))
+        return self._started(rows[0], mask, None, options, self._source(options))[1]
 
     def answer(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
         """The answer to a text or a conversation, piece by piece."""
-        return self.tokenizer.pieces(self.stream(self.tokenizer.prompt(prompt), **options))
+        return self.tokenizer.pieces(self.stream_text(prompt, **options))
+
+    def stream_text(
+        self, prompt: str | Messages, raw: bool = False, **options: Any
+    ) -> Iterator[int]:
+        ids = self.tokenizer.prompt(prompt, use_template=not raw)
+        return self.stream(ids, attention_mask=np.ones(len(ids)), **options)
 
     def transcribe(self, path: str | os.PathLike[str], **options: Any) -> Iterator[str]:
         """The words in a sound file of any rate and length, piece by piece."""
         return self.tokenizer.pieces(self.stream_sound(Path(path), **options))
 
     def stream_sound(self, path: Path, **options: Any) -> Iterator[int]:
-        features = LogMel(self._beside("features", "take no sound"))
+        features, was_cut = LogMel(self._asset("features", "take no sound")), False
         for window in features.windows(read_sound(path, features.rate)):
             yield from self.stream(input_features=window, **options)
+            self.was_cut = was_cut = was_cut or self.was_cut
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        path = self._beside("tokenizer", "have no tokenizer, and take only ids")
-        return Tokenizer(path, self._described.get("chat", {}))
+        content = self._asset("tokenizer", "have no tokenizer, and take only ids")
+        return Tokenizer(content, self._described.get("chat", {}), self._described.get("text", {}))
 
     def logits_along(self, prompt: np.ndarray, rest: np.ndarray, source: Any = None) -> np.ndarray:
         """After the prompt, and after each token of the rest."""
-        decoding = Decoding(self._decoder, self._encoder, source)
-        pieces = [prompt[0].tolist(), *rest.reshape(-1, 1).tolist()]
-        return np.stack([decoding.feed(piece) for piece in pieces])
+        reader, pieces = self._reader(source), [prompt[0].tolist(), *rest.reshape(-1, 1).tolist()]
+        return np.stack([reader.feed(piece) for piece in pieces])
 
-    def _beside(self, key: str, lack: str) -> Path:
-        if key not in self._described:
+    def _asset(self, key: str, lack: str) -> bytes:
+        if key not in self._assets:
             raise UsageError(f"these files {lack}")
-        return self._decoder.folder / self._described[key]
+        return self._assets[key]
+
+    def _source(self, options: Mapping[str, Any]) -> np.random.Generator:
+        seed = options.get("seed")
+        return self._random if seed is None else np.random.default_rng(seed)
 
     def _rows(self, ids: Any, features: Any) -> np.ndarray:
-        blob = (self._encoder or self._decoder).manifest.inputs[0]
+        blob = (self.manifest.encoder or self.manifest).inputs[0]
         takes_ids = not blob.model_dtype.startswith("float")
         if (ids is None) == (features is None) or (takes_ids and ids is None):
             raise UsageError(f"give {blob.name}, and no other input")
@@ -107,58 +133,106 @@ class Generator:
         rows = np.asarray(ids if features is None else features)
         return rows[None] if rows.ndim < len(blob.shape) else rows
 
+    def _starts(self, given: Any, count: int) -> list[Any]:
+        """For each row, the decoder's own prompt."""
+        if given is None:
+            return [None] * count
+        if not self._has_encoder:
+            raise UsageError("this model has no encoder, so it takes no decoder_input_ids")
+        if len(starts := _id_rows(given)) != count:
+            raise UsageError(f"decoder_input_ids must have {count} rows, not {len(starts)}")
+        first, is_whole = self._described["start"], "speech" in self._described
+        if self._described.get("takes_whole_prompt", is_whole) or (starts[:, :1] == first).any():
+            return starts.tolist()
+        return [[first, *start] for start in starts.tolist()]
+
+    def _masks(self, rows: np.ndarray, given: Any, settings: Settings) -> np.ndarray:
+        """Which ids of each row are read. The files take no mask, so the others are left out."""
+        if rows.dtype.kind == "f" or rows.ndim > 2:
+            if not (given is None or np.all(given) or "speech" in self._described):
+                raise UsageError("the files take no attention_mask: give one row, without padding")
+            return np.ones(rows.shape[:2], bool)
+        padding = settings.pad_token_id
+        if given is None:  # transformers takes a pad token for padding, unless it also ends a text
+            finds_padding = self._described.get("finds_padding", not self._has_encoder)
+            given = (rows != padding) | (padding in settings.ends or not finds_padding)
+        if (masks := np.atleast_2d(given).astype(bool)).shape != rows.shape:
+            raise UsageError(f"attention_mask must be {list(rows.shape)}, not {list(masks.shape)}")
+        side, rising = ("right", masks[:, ::-1]) if self._has_encoder else ("left", masks)
+        if (rising[:, :-1] > rising[:, 1:]).any():
+            raise UsageError(
+                f"padding must be on the {side}; if {padding} is a token of the text, give an "
+                "attention_mask that says so"
+            )
+        if not (masks.all() or self._described.get("ignores_padding", True)):
+            raise UsageError("padding changes this model's text: give each row alone, without it")
+        return masks
+
     def _settings(self, options: dict[str, Any]) -> Settings:
         names = [field.name for field in fields(Settings)]
         known = [*names, "seed", *(("language", "task") if "speech" in self._described else ())]
         for name in options.keys() - {*known, "num_beams", "use_cache"}:
             raise UsageError(f"generate has no setting {name!r}{nearest_hint(name, known)}")
-        if options.get("num_beams", 1) != 1:
+        if options.get("num_beams") not in (None, 1):
             raise UsageError("generate has no beam search")
         given = {**self._described["settings"], **options}
         if "max_length" in options and "max_new_tokens" not in options:
             given["max_new_tokens"] = None
-        return Settings(**{name: given[name] for name in names if name in given})
+        return Settings.of(given)
 
     def _started(
-        self, row: np.ndarray, start: Any, options: dict[str, Any]
+        self,
+        row: np.ndarray,
+        mask: np.ndarray,
+        start: list[int] | None,
+        options: dict[str, Any],
+        random: np.random.Generator,
     ) -> tuple[list[int], Iterator[int]]:
         """The decoder's prompt, and the tokens that follow it."""
         settings = self._settings(options)
-        if not row.size:
+        if not mask.any():
             raise UsageError("the prompt is empty")
-        decoding = Decoding(self._decoder, self._encoder, row[None])
-        prompt, fed = row.tolist(), 0
-        if self._encoder:
-            first, prompt = self._described["start"], [] if start is None else start.tolist()
-            prompt = prompt if prompt[:1] == [first] else [first, *prompt]
+        reader = self._reader(row[mask][None])
+        # Padding is not read, but transformers counts it in lengths and in repeats.
+        prompt, fed = row.tolist(), int((~mask).sum())
+        if self._has_encoder:
+            prompt, fed = start or [self._described["start"]], 0
+        skipped = fed
         if "speech" in self._described and start is None:
-            logits, fed = decoding.feed(prompt), 1
+            logits, fed = reader.feed(prompt), 1
             prompt += _speech_prompt(self._described["speech"], options, logits)
-        end = self._end_of(prompt, settings)
-        random = np.random.default_rng(options.get("seed", self._decoder.random))
+        end, context = self._end_of(prompt, settings), self._described["context"]
+        if context and len(prompt) - skipped > context:
+            raise UsageError(
+                f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
+            )
 
         def tokens(text: list[int], fed: int) -> Iterator[int]:
-            while len(text) < end and (len(text) == len(prompt) or text[-1] not in settings.ends):
-                logits, fed, new = decoding.feed(text[fed:]), len(text), len(text) - len(prompt)
+            self.was_cut = False
+            while len(text) == len(prompt) or text[-1] not in settings.ends:
+                is_full = context and len(text) - skipped > context
+                if is_full and len(text) < end and self._described.get("context_is_cut"):
+                    raise UsageError(f"the text outgrows the {context} tokens that the files take")
+                if is_full or len(text) >= end:
+                    self.was_cut = True
+                    return
+                logits, fed, new = reader.feed(text[fed:]), len(text), len(text) - len(prompt)
                 text.append(pick(logits, text, new, len(text) == end - 1, settings, random))
                 yield text[-1]
 
         return prompt, tokens(list(prompt), fed)
 
     def _end_of(self, prompt: Sequence[int], settings: Settings) -> int:
-        """The length at which the text stops, which is at the end of the context at the latest."""
-        context = self._described["context"]
-        if context and len(prompt) > context:
-            raise UsageError(
-                f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
-            )
+        """The length at which the text stops."""
         if settings.max_new_tokens or not settings.max_length:
-            end = len(prompt) + (settings.max_new_tokens or _USUAL_NEW_TOKENS)
-        elif (end := settings.max_length) <= len(prompt):
+            return len(prompt) + (settings.max_new_tokens or _USUAL_NEW_TOKENS)
+        if "speech" in self._described:  # whose max_length does not count the prompt
+            return min(len(prompt) + settings.max_length, self._described["context"])
+        if (end := settings.max_length) <= len(prompt):
             raise UsageError(
                 f"the prompt has {len(prompt)} tokens, and max_length is {end}; give max_new_tokens"
             )
-        return min(end, context + 1) if context else end
+        return end
 
 
 def _id_rows(ids: Any) -> np.ndarray:
@@ -170,7 +244,7 @@ def _id_rows(ids: Any) -> np.ndarray:
         ) from error
     if rows.ndim != 2 or (rows.size and rows.dtype.kind not in "iu"):
         raise UsageError(f"ids must be rows of integers, not {list(rows.shape)} {rows.dtype}")
-    return rows
+    return rows.astype(np.int64)
 
 
 def _speech_prompt(
@@ -179,18 +253,21 @@ def _speech_prompt(
     """What follows Whisper's first token. Its `logits` tell the language, unless one is given."""
     language, task = (options.get(key) or speech.get(key) for key in ("language", "task"))
     languages, tasks = speech.get("lang_to_id"), speech.get("task_to_id", {})
-    if not languages:
-        if options.get("language") or options.get("task"):
-            raise UsageError("this model knows only English, and takes no language or task")
-        return [speech["no_timestamps_token_id"]]
-    if language:
+    if not languages and (options.get("language") or options.get("task")):
+        raise UsageError("this model knows only English, and takes no language or task")
+    if task and task not in tasks:
+        raise UsageError(f"task must be {' or '.join(tasks)}, not {task!r}")
+    # Files of format 2 do not say, and the published models force this.
+    usual = speech.get("forced", [None, tasks.get("transcribe")])
+    prompt = [None, tasks[task or "transcribe"]] if languages and (language or task) else [*usual]
+    if languages and language:
         name = language.lower().strip("<|>")
         if (token := languages.get(f"<|{speech['codes'].get(name, name)}|>")) is None:
             raise UsageError(
                 f"the model has no language {language!r}{nearest_hint(name, speech['codes'])}"
             )
-    else:
-        token = max(languages.values(), key=logits.__getitem__)
-    if (task or "transcribe") not in tasks:
-        raise UsageError(f"task must be {' or '.join(tasks)}, not {task!r}")
-    return [token, tasks[task or "transcribe"], speech["no_timestamps_token_id"]]
+        prompt[0] = token
+    elif languages and prompt[:1] in ([], [None]):
+        prompt[:1] = [max(languages.values(), key=logits.__getitem__)]
+    plain = speech["no_timestamps_token_id"]
+    return [*(token for token in prompt if token not in (None, plain)), plain]

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import ncnn
@@ -12,6 +11,8 @@ import numpy as np
 
 from patcher.errors import PatcherError, UsageError
 from patcher.runtime.manifest import GUARD, NOISE, Blob, Manifest, evaluate_formula
+from patcher.runtime.stored import Stored
+from patcher.runtime.tables import Rows
 from patcher.runtime.wording import in_words, written_shape
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
@@ -23,17 +24,19 @@ class Graph:
     def __init__(
         self,
         manifest: Manifest,
-        path: Path,
+        stored: Stored,
         threads: int | None,
         options: Sequence[str] | None,
         seed: int | None = None,
+        tables: Mapping[int, Rows] = {},
     ) -> None:
-        """`options` are the `use_...` switches to have on, or None for ncnn's own."""
-        self.manifest, self.folder = manifest, path.parent
-        if manifest.oldest_ncnn and _numbered(ncnn.__version__) < _numbered(manifest.oldest_ncnn):
-            raise UsageError(
-                f"{path} needs ncnn {manifest.oldest_ncnn} or later, not {ncnn.__version__}"
-            )
+        """`options` are the `use_...` switches to have on, or None for ncnn's own.
+
+        `tables` are those that another graph has read already, by their offsets.
+        """
+        self.manifest, oldest = manifest, manifest.oldest_ncnn
+        if oldest and _numbered(ncnn.__version__) < _numbered(oldest):
+            raise UsageError(f"{stored.path} needs ncnn {oldest} or later, not {ncnn.__version__}")
         self.net, self.random = ncnn.Net(), np.random.default_rng(seed)
         if options is not None:
             for option in (*_REDUCED_PRECISION, *options):
@@ -41,12 +44,17 @@ class Graph:
         # ncnn ignores this variable, and its threads are many times slower on cores that are busy.
         if threads := threads or _numbered(os.environ.get("OMP_NUM_THREADS", "") + ",0")[0]:
             self.net.opt.num_threads = threads
-        self.param, weights = self.folder / manifest.param, self.folder / manifest.bin
-        for file, read in ((self.param, self.net.load_param), (weights, self.net.load_model)):
-            if not file.is_file():
-                raise UsageError(f"{path} needs {file}, which is missing")
-            if read(str(file)):
-                raise UsageError(f"ncnn could not load {file}")
+        self.param, layers = stored.path_of(manifest.param), stored.text(manifest.param)
+        weights = stored.checked_path(manifest.bin)
+        if self.net.load_param_mem(layers.decode(errors="replace")):
+            raise UsageError(f"ncnn could not load {self.param}")
+        if self.net.load_model(str(weights)):
+            raise UsageError(f"ncnn could not load {weights}")
+        self.tables: dict[int, Rows] = {
+            table.offset: tables.get(table.offset) or Rows(table, stored.path_of(table.bin))
+            for blob in manifest.inputs
+            if (table := blob.table)
+        }
 
     def run_blobs(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The outputs as ncnn gives them, all float32, in the model's shapes."""
@@ -67,7 +75,7 @@ class Graph:
     def feed(self, extractor: Any, blob: Blob, array: np.ndarray) -> None:
         extractor.input(blob.blob, as_mat(blob, array))
         if table := blob.table:
-            extractor.input(table.blob, as_mat(blob, table.look_up(self.folder, array)))
+            extractor.input(table.blob, as_mat(blob, self.tables[table.offset][array]))
 
     def supply(self, blob: Blob, sizes: Mapping[str, int]) -> np.ndarray:
         """Noise, or the first value of a state."""
@@ -166,4 +174,11 @@ def converted(blob: Blob, given: Any) -> np.ndarray:
             f"{blob.name} indexes a table, so it must be from {blob.range[0]} to {blob.range[1]}; "
             f"got {array.min()} to {array.max()}"
         )
+    if blob.largest and array.size:
+        extreme = max(array.max(), array.min(), key=abs)  # which is NaN if any value is
+        if not abs(extreme) <= blob.largest:
+            raise UsageError(
+                f"{blob.name} holds {extreme:.6g}, and the files are proved only for finite values "
+                f"up to {blob.largest:.3g}; export with an example that has such values"
+            )
     return result

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from patcher.errors import UsageError
-from patcher.runtime.generation import Generator
+from patcher.runtime.decoding import Decoding
+from patcher.runtime.generation import ASSETS, Generator
 from patcher.runtime.graph import Graph, checked_sizes, converted, require_held
 from patcher.runtime.manifest import COUNT, GUARD, STATE, SUFFIX, Blob, Manifest
+from patcher.runtime.stored import Stored
 
 
 def load(
@@ -28,20 +31,33 @@ def load(
     if precision not in ("fp32", "default"):
         raise UsageError(f'precision must be "fp32" or "default", not {precision!r}')
     name = os.fspath(path)
-    if not name.endswith(".json"):
-        name = name.removesuffix(".ncnn.param") + SUFFIX
-    return open_files(Path(name), threads, () if precision == "fp32" else None, seed)
+    manifest = Path(name if name.endswith(".json") else name.removesuffix(".ncnn.param") + SUFFIX)
+    stored = Stored(Manifest.read(manifest), manifest)
+    if name.endswith(".ncnn.param") and (param := stored.path_of(stored.manifest.param)) != Path(
+        name
+    ):
+        raise UsageError(f"{manifest} is the manifest of {param}, and not of {name}")
+    return _opened(stored, threads, () if precision == "fp32" else None, seed)
 
 
 def open_files(
     path: Path, threads: int | None, options: Sequence[str] | None, seed: int | None = None
 ) -> "NcnnModel | Generator":
-    manifest = Manifest.read(path)
-    graph = Graph(manifest, path, threads, options, seed)
-    if not manifest.generation:
-        return NcnnModel(graph)
-    encoder = manifest.encoder
-    return Generator(graph, Graph(encoder, path, threads, options) if encoder else None)
+    return _opened(Stored(Manifest.read(path), path), threads, options, seed)
+
+
+def _opened(
+    stored: Stored, threads: int | None, options: Sequence[str] | None, seed: int | None
+) -> "NcnnModel | Generator":
+    manifest = stored.manifest
+    decoder = Graph(manifest, stored, threads, options, seed)
+    if not (described := manifest.generation):
+        return NcnnModel(decoder)
+    encoder = manifest.encoder and Graph(
+        manifest.encoder, stored, threads, options, tables=decoder.tables
+    )
+    assets = {key: stored.text(described[key]) for key in ASSETS if key in described}
+    return Generator(manifest, partial(Decoding, decoder, encoder), assets, decoder.random)
 
 
 class NcnnModel:
@@ -56,12 +72,17 @@ class NcnnModel:
         given = dict(zip(names, arrays, strict=False))
         is_repeated = len(arrays) > len(names) or given.keys() & named.keys()
         given.update(named)
+        for blob in (blob for blob in self.manifest.inputs if blob.is_optional):
+            given.setdefault(blob.name, np.zeros(np.shape(given.get(names[0])), blob.dtype))
         if is_repeated or given.keys() != set(names):
             raise UsageError(
                 f"the model takes {', '.join(names)}; got {len(arrays)} by position and "
                 f"{', '.join(named) or 'none'} by name"
             )
-        results = self.step(given)
+        return self.own_results(self.step(given))
+
+    def own_results(self, results: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The model's own among a step's outputs, without their padding."""
         outputs = self.manifest.outputs
         shapes = {blob.about: results[blob.name] for blob in outputs if blob.role == COUNT}
         own = (blob for blob in outputs if not blob.role)

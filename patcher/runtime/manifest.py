@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from patcher.errors import UsageError
+from patcher.runtime.pictures import Picture
 from patcher.runtime.tables import Table
 
 FORMAT = 2  # the newest; files that need nothing of it keep format 1
@@ -37,6 +38,8 @@ class Blob:
     initial: str | None = None  # the blob that holds a state's first value, unless that is zeros
     is_opaque: bool | None = None  # ncnn's own cache, whose layout is private
     table: Table | None = None  # for ids whose rows of this table are fed too
+    largest: float | None = None  # the magnitude past which an input is refused, as NaN is then
+    is_optional: bool | None = None  # zeros stand in for it, in the shape of the first input
 
     def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
         return [n if isinstance(n, int) else int(evaluate_formula(n, sizes)) for n in self.shape]
@@ -45,21 +48,6 @@ class Blob:
     def batch_index(self) -> int:
         """`batch_axis` as ncnn takes it."""
         return NO_BATCH_AXIS if self.batch_axis is None else self.batch_axis
-
-
-@dataclass(frozen=True)
-class Picture:
-    """How a picture becomes an input: `(pixel / 255 - mean) / std`, with the channels first."""
-
-    input: str
-    size: list[int]  # height and width
-    colors: str  # RGB, BGR or gray
-    mean: list[float]
-    std: list[float]
-    resize: int | None = (
-        None  # the shorter side, before the centre is cut out; else it is stretched
-    )
-    interpolation: str = "bilinear"
 
 
 @dataclass(frozen=True)
@@ -80,6 +68,8 @@ class Manifest:
     encoder: "Manifest | None" = None
     picture: Picture | None = None
     labels: list[str] | None = None  # of the classes, by number
+    stem: str | None = None  # under which the files were written
+    digests: dict[str, str] = field(default_factory=dict)  # by file
 
     @property
     def limits(self) -> list[str]:

@@ -1,7 +1,8 @@
 """Picks each next token, by transformers' settings and in its order."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ Ids = int | Sequence[int] | None
 class Settings:
     max_new_tokens: int | None = None
     max_length: int | None = None
-    min_new_tokens: int = 0
+    min_new_tokens: int | None = None
     min_length: int = 0
     do_sample: bool = False
     temperature: float = 1
@@ -40,6 +41,12 @@ class Settings:
         if not (0 <= self.top_p <= 1 and self.repetition_penalty > 0):
             raise UsageError("top_p must be from 0 to 1, and repetition_penalty above 0")
 
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Settings":
+        """A setting of None does nothing, whatever the model's own is."""
+        values = {x.name: given[x.name] for x in fields(Settings) if x.name in given}
+        return Settings(**{k: v for k, v in values.items() if v is not None or k == "top_k"})
+
     @property
     def ends(self) -> list[int]:
         return _listed(self.eos_token_id)
@@ -54,23 +61,33 @@ def pick(
     random: np.random.Generator,
 ) -> int:
     """`text` has the prompt, and the `new` tokens so far."""
-    if is_last and (forced := _listed(settings.forced_eos_token_id)):
-        return min(forced)
-    if len(text) == 1 and (forced := _listed(settings.forced_bos_token_id)):
-        return forced[0]
+    scores = scores_of(logits, text, new, is_last, settings)
+    if not settings.do_sample:
+        return int(scores.argmax())
+    tokens, chances = candidates(scores, settings)
+    return int(tokens[random.choice(chances.size, p=chances)])
+
+
+def scores_of(
+    logits: np.ndarray, text: Sequence[int], new: int, is_last: bool, settings: Settings
+) -> np.ndarray:
     scores = logits.astype(np.float32)
+    forced = _listed(settings.forced_eos_token_id) if is_last else []
+    if forced := forced or (_listed(settings.forced_bos_token_id) if len(text) == 1 else []):
+        return np.where(np.isin(np.arange(scores.size), forced), 0, -np.inf)
     if (penalty := settings.repetition_penalty) != 1:
         seen = [token for token in set(text) if token < scores.size]
         scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     scores[[token for token in _banned(text, new, settings) if token < scores.size]] = -np.inf
-    return _sampled(scores, settings, random) if settings.do_sample else int(scores.argmax())
+    return scores
 
 
 def _banned(text: Sequence[int], new: int, settings: Settings) -> list[int]:
     banned = _listed(settings.suppress_tokens)
     if new == int(len(text) - new == 1 and settings.forced_bos_token_id is not None):
         banned += _listed(settings.begin_suppress_tokens)
-    if new < settings.min_new_tokens or len(text) < settings.min_length:
+    fewest = settings.min_new_tokens
+    if len(text) < settings.min_length if fewest is None else new < fewest:
         banned += settings.ends
     if size := settings.no_repeat_ngram_size:
         tail, starts = text[len(text) - size + 1 :], range(len(text) - size + 1)
@@ -78,13 +95,14 @@ def _banned(text: Sequence[int], new: int, settings: Settings) -> list[int]:
     return banned
 
 
-def _sampled(scores: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
+def candidates(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that a sample is drawn from, and their chances."""
     count = min(settings.top_k or scores.size, scores.size)
     best = np.argpartition(-scores, count - 1)[:count]
     best = best[np.argsort(-scores[best], kind="stable")]
     chances = np.exp((scores[best] - scores[best[0]]).astype(np.float64) / settings.temperature)
     chances = chances[: 1 + np.searchsorted(chances.cumsum() / chances.sum(), settings.top_p)]
-    return int(best[random.choice(chances.size, p=chances / chances.sum())])
+    return best[: chances.size], chances / chances.sum()
 
 
 def _listed(ids: Ids) -> list[int]:

@@ -1,5 +1,6 @@
 """Embeddings that are tied to a model's head, and so are read from the head's own weights."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,20 +22,24 @@ class Table:
     row_factors: int | None = None  # which then multiply them
     column_factors: int | None = None
 
-    def look_up(self, folder: Path, ids: np.ndarray) -> np.ndarray:
-        def stored(offset: int, *shape: int, dtype: str = "<f4") -> np.ndarray:
-            return np.memmap(folder / self.bin, dtype, "r", offset, shape)
 
-        rows = np.array(
-            stored(self.offset, self.rows, self.width, dtype=self.dtype)[ids], np.float32
-        )
-        if self.scales and self.block:
-            scales = stored(self.scales, self.rows, -(-self.width // self.block))[ids]
-            rows /= scales.repeat(self.block, -1)[..., : self.width]
-        elif self.scales:
-            rows /= stored(self.scales, 1)
-        if self.row_factors is not None:
-            rows *= stored(self.row_factors, self.rows, 1)[ids]
-        if self.column_factors is not None:
-            rows *= stored(self.column_factors, self.width)
-        return rows
+class Rows:
+    """A table in memory, so that a later export to the same file cannot change it."""
+
+    def __init__(self, table: Table, path: Path) -> None:
+        def stored(offset: int | None, *shape: int, dtype: str = "<f4") -> np.ndarray:
+            if offset is None:
+                return np.broadcast_to(np.float32(1), shape)
+            return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
+
+        self._block = table.block or table.width
+        blocks = -(-table.width // self._block)
+        scales = stored(table.scales, table.rows if table.block else 1, blocks)
+        self._scales = np.broadcast_to(scales, (table.rows, blocks))
+        self._values = stored(table.offset, table.rows, table.width, dtype=table.dtype)
+        self._by_row = stored(table.row_factors, table.rows, 1)
+        self._by_column = stored(table.column_factors, table.width)
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        scales = self._scales[ids].repeat(self._block, -1)[..., : self._by_column.size]
+        return self._values[ids] / scales * self._by_row[ids] * self._by_column

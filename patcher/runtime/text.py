@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -12,30 +13,107 @@ from patcher.errors import UsageError, needs_extra, summarize
 Messages = Sequence[Mapping[str, str]]
 
 
+_BROKEN = "\ufffd"  # stands for bytes that are no whole character, or not yet
+# What transformers' `clean_up_tokenization_spaces` removes, and the ends of a text that may be it.
+_SPACES = re.compile(r" (')( )| (\.|\?|!|,|n't|'m|'s|'ve|'re)")
+_OPEN_END = re.compile(rf"({_BROKEN}+)$")
+_OPEN_END_OR_SPACE = re.compile(rf"({_BROKEN}+| (n|n'|'|'v|'r)?)$")
+
+
 class Tokenizer:
-    def __init__(self, path: Path, chat: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Path | bytes, chat: Mapping[str, Any], text: Mapping[str, Any] = {}
+    ) -> None:
+        """`text` says which further tokens are `hidden`, and whether it `cleans_up` spaces."""
         with needs_extra("generate"):
             import tokenizers
         try:
-            self._own, self._chat = tokenizers.Tokenizer.from_file(str(path)), chat
+            content = source.read_bytes() if isinstance(source, Path) else source
+            self._own, self._chat = tokenizers.Tokenizer.from_buffer(content), chat
         except Exception as error:  # the library has no narrower class
-            raise UsageError(f"cannot read {path}: {error}") from error
+            raise UsageError(f"cannot read the tokenizer: {error}") from error
+        self._hidden, self._cleans_up = set(text.get("hidden", ())), text.get("cleans_up")
 
     def prompt(self, text: str | Messages, use_template: bool = True) -> list[int]:
         """The ids of a text or a conversation, through the chat template if there is one."""
         if self._chat and use_template:
-            messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-            return self._own.encode(self._rendered(messages), add_special_tokens=False).ids
+            return self._chat_ids(
+                [{"role": "user", "content": text}] if isinstance(text, str) else text
+            )
         if not isinstance(text, str):
             raise UsageError("this model has no chat template, so its prompt must be a string")
         return self._own.encode(text).ids
 
     def pieces(self, ids: Iterable[int]) -> Iterator[str]:
         """The text as it comes. A character that spans several tokens comes whole."""
-        from tokenizers.decoders import DecodeStream
+        held, open_end = "", _OPEN_END_OR_SPACE if self._cleans_up else _OPEN_END
+        for piece in self._decoded(token for token in ids if token not in self._hidden):
+            held += piece
+            held = (
+                _SPACES.sub(lambda found: found[1] or found[3], held) if self._cleans_up else held
+            )
+            ready, held = [*open_end.split(held), ""][:2]
+            yield from filter(None, [ready])
+        yield from filter(None, [held])
 
-        stream = DecodeStream(skip_special_tokens=True)
-        return filter(None, (stream.step(self._own, token) for token in ids))
+    def _decoded(self, ids: Iterable[int]) -> Iterator[str]:
+        """A token's text depends on the one before it, so each is decoded behind that one."""
+        before, pending = list[int](), list[int]()
+
+        def new_text() -> str:
+            known, whole = self._own.decode(before), self._own.decode(before + pending)
+            # A stray byte spoils the bytes before it too, which have been given out already.
+            return whole[len(known) :] if whole.startswith(known) else self._own.decode(pending)
+
+        for token in ids:
+            pending.append(token)
+            if (text := new_text()) and not text.endswith(_BROKEN):
+                yield text
+                before, pending = pending, []
+        yield new_text()
+
+    def _chat_ids(self, messages: Messages) -> list[int]:
+        """Only the template can make a control token. A message that spells one stays text."""
+        added = self._own.get_added_tokens_decoder()
+        source, mark = self._chat["template"], secrets.token_hex(16)
+        specials = {x.content for x in added.values() if x.special}
+        # The model's own answers may hold the template's other tokens, such as <think>.
+        every = specials | {x.content for x in added.values() if _is_marker(x.content, source)}
+        typed: list[str] = []
+
+        def masked(value: Any, controls: set[str]) -> Any:
+            if isinstance(value, Mapping):
+                return {key: masked(each, controls) for key, each in value.items()}
+            if isinstance(value, list | tuple):
+                return [masked(each, controls) for each in value]
+            for control in sorted(controls, key=len)[::-1] if isinstance(value, str) else ():
+                if control in value:
+                    typed.append(control)
+                    value = value.replace(control, f"{mark}{len(typed) - 1}{mark}")
+            return value
+
+        text = self._rendered(
+            [masked(x, specials if x.get("role") == "assistant" else every) for x in messages]
+        )
+        if not typed:
+            return self._own.encode(text, add_special_tokens=False).ids
+        return self._with_typed(text, mark, typed)
+
+    def _with_typed(self, text: str, mark: str, typed: list[str]) -> list[int]:
+        """In a copy of the tokenizer, these tokens have names that no message can spell."""
+        stored = json.loads(self._own.to_str())
+        for token in (x for x in stored["added_tokens"] if x["content"] in typed):
+            text = text.replace(token["content"], renamed := f"{mark}<{token['id']}>")
+            token["content"] = renamed
+        copy = type(self._own).from_str(json.dumps(stored))
+        real = {copy.token_to_id(x["content"]): x["id"] for x in stored["added_tokens"]}
+        text = re.sub(rf"{mark}(\d+){mark}", lambda found: typed[int(found[1])], text)
+        ids = copy.encode(text, add_special_tokens=False).ids
+        unknown = stored["model"].get("unk_token")
+        for control in (x for x in typed if self._own.token_to_id(x) in set(ids) - set(real)):
+            if control != unknown:
+                raise UsageError(f"a message holds {control}, which this tokenizer cannot spell")
+        return [real.get(token, token) for token in ids]
 
     def _rendered(self, messages: Messages) -> str:
         with needs_extra("generate"):
@@ -62,3 +140,8 @@ class Tokenizer:
             )
         except TemplateError as error:
             raise UsageError(f"the chat template refuses this: {summarize(error)}") from error
+
+
+def _is_marker(token: str, template: str) -> bool:
+    """Some tokenizers also add plain words and runs of spaces."""
+    return token.startswith(("<", "[")) and token in template

@@ -60,7 +60,7 @@ def subject_for(
     if source.media_files:
         inputs = _with_media(source, inputs)
     subject = cut_short(Subject(source.model, inputs, inputs2, source.more_inputs), source.until)
-    subject.normalization = source.normalization
+    subject.normalization, subject.optional = source.normalization, source.optional
     subject.traced = _traced_types(source, len(subject.names))
     for number, example in enumerate(subject.examples if not (shapes or shapes2) else ()):
         _screen(subject, example, number > 0)
@@ -81,6 +81,11 @@ def _with_media(source: Source, inputs: Any) -> Call:
 
 def _call_for(source: Source, shapes: Sequence[InputShape], key: str, shapes_only: bool) -> Call:
     has_values = source.inputs is not None
+    if isinstance(given := source.inputs, dict):  # an optional input needs no shape of its own
+        names = [name for name, x in given.items() if isinstance(x, Tensor)]
+        for place, name in enumerate(names):
+            if name in source.optional and len(shapes) < len(names):
+                shapes = [*shapes[:place], shapes[0], *shapes[place:]]
     stand_ins = (torch.ones(1),) * len(shapes)
     if source.form and len(source.form.names) == len(shapes):
         stand_ins = source.form.fill(stand_ins)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from patcher.errors import UsageError
 from patcher.sources.media import hub_part
+from patcher.sources.sentences import with_sentence_steps
 from patcher.sources.source import Source
+from patcher.sources.structure import tensors_in
 
 # Two examples, so that the length of text and of raw audio stays dynamic.
 _TOKENS = (16, 24)
 _DECODER_TOKENS = (5, 8)
 _SAMPLES = (16_000, 24_000)
+_LOG_MEL = "num_mel_bins", "max_source_positions"
 _IMAGE_SIDE = 224
 _PHOTOGRAPH = 480, 640, 3
 
@@ -37,19 +41,75 @@ def from_hugging_face(name: str, trust_remote_code: bool) -> Source:
     name, _, given = (name, "", "") if Path(name).is_dir() else name.partition("@")
     revision = given or None
     stored, _ = transformers.PretrainedConfig.get_config_dict(name, revision=revision)
-    is_remote = stored.get("model_type") not in transformers.CONFIG_MAPPING
-    if is_remote and "auto_map" in stored and not trust_remote_code:
-        raise UsageError(f"{name} brings its own code; if you trust it, add --trust-remote-code")
-    saved_as = (stored.get("architectures") or ["AutoModel"])[0]
-    kind = getattr(transformers, "AutoModel" if is_remote else saved_as, transformers.AutoModel)
-    options = {"trust_remote_code": trust_remote_code} if kind is transformers.AutoModel else {}
-    model = kind.from_pretrained(name, revision=revision, **options).eval()
-    model.hub_revision = revision
+    kind, options, is_guess = _class_of(name, stored, trust_remote_code)
+    model, loading = kind.from_pretrained(
+        name, revision=revision, output_loading_info=True, **options
+    )
+    model.eval().hub_revision = revision
+    if is_guess and (unused := sorted(loading["unexpected_keys"])):
+        raise UsageError(
+            f"{name} is saved as a class that transformers lacks, and as {type(model).__name__} "
+            f"it would lose {_some(unused)}; mend `architectures` in its config.json"
+        )
     first, second = (_usual_inputs(model, which) for which in (0, 1))
+    _require_weights(name, model, sorted(loading["missing_keys"]), first)
+
+    def find(file: str) -> str | None:
+        return transformers.utils.cached_file(
+            name, file, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+
+    model = with_sentence_steps(model, find)
     if "pixel_values" in first and (shape := _processed_shape(model)):
         for inputs in (first, second):
             inputs["pixel_values"] = torch.randn(shape, generator=_generator())
-    return Source(model, _stem(name), inputs=first or None, inputs2=second or None)
+    inputs = {"inputs": first or None, "inputs2": second or None}
+    return Source(model, _stem(name), **inputs, optional=["token_type_ids"])
+
+
+def _class_of(name: str, stored: dict[str, Any], is_trusted: bool) -> tuple[Any, dict, bool]:
+    """With its options, and whether it only stands in for the class that was saved."""
+    transformers = _library("transformers")
+    saved_as = (stored.get("architectures") or [""])[0]
+    own = {key: str(x) for key, x in stored.get("auto_map", {}).items() if "AutoModel" in key}
+    is_known = stored.get("model_type") in transformers.CONFIG_MAPPING
+    is_stock = is_known and hasattr(transformers, saved_as or "AutoModel")
+    if own and is_trusted:
+        auto = next((key for key, x in own.items() if x.endswith(f".{saved_as}")), min(own))
+        return getattr(transformers, auto), {"trust_remote_code": True}, False
+    if (own and not (is_stock and saved_as)) or ("auto_map" in stored and not is_known):
+        raise UsageError(f"{name} brings its own code; if you trust it, add --trust-remote-code")
+    spelt = [x for x in dir(transformers) if x.lower() == saved_as.lower()]
+    if saved_as and is_known and spelt:
+        return getattr(transformers, saved_as if is_stock else spelt[0]), {}, False
+    return transformers.AutoModel, {"trust_remote_code": False}, bool(saved_as)
+
+
+def _require_weights(name: str, model: Any, missing: list[str], inputs: dict[str, Any]) -> None:
+    """transformers makes up what a checkpoint lacks. Only training reads some such weights."""
+    if not missing:
+        return
+    weights = {key: x for key, x in model.named_parameters() if key in missing}
+    with torch.no_grad():
+        for weight in weights.values():
+            weight.fill_(torch.nan)
+        outputs = tensors_in(model(**inputs)) if inputs else [*weights.values()]
+    if any(x.isnan().any() for x in outputs):
+        raise UsageError(
+            f"{name} lacks {_some(list(weights))}, which {type(model).__name__} would make up at "
+            "random; mend `architectures` in its config.json, or convert a trained checkpoint"
+        )
+
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more weights" if len(names) > 1 else names[0]
+
+
+def _takes_token_types(model: Any) -> bool:
+    try:
+        return "token_type_ids" in hub_part(model, "AutoTokenizer").model_input_names
+    except (OSError, ValueError, ImportError, TypeError):  # it has no tokenizer that works here
+        return True
 
 
 def _processed_shape(model: Any) -> torch.Size | None:
@@ -60,6 +120,13 @@ def _processed_shape(model: Any) -> torch.Size | None:
         return processor(photograph, return_tensors="pt").pixel_values.shape
     except (OSError, ValueError, ImportError, AttributeError):  # it has none that works here
         return None
+
+
+def change_generation(model: Any, changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        if not hasattr(config := getattr(model, "generation_config", None), key):
+            raise UsageError(f"the model's generation config has no {key}")
+        setattr(config, key, value)
 
 
 def with_prompt(source: Source) -> Source:
@@ -91,6 +158,9 @@ def _usual_inputs(model: Any, which: int) -> dict[str, Any]:
         if "attention_mask" in takes:
             is_token = torch.arange(_TOKENS[which]) < _TOKENS[which] - 3
             inputs["attention_mask"] = is_token.long()[None]
+        kinds = getattr(text, "type_vocab_size", 0) or getattr(text, "n_token_types", 0)
+        if "token_type_ids" in takes and kinds > 1 and _takes_token_types(model):
+            inputs["token_type_ids"] = (2 * torch.arange(_TOKENS[which]) // _TOKENS[which])[None]
     if "pixel_values" in takes:
         side = getattr(vision, "image_size", _IMAGE_SIDE)
         shape = (
@@ -100,7 +170,7 @@ def _usual_inputs(model: Any, which: int) -> dict[str, Any]:
         inputs["pixel_values"] = torch.randn(1, *shape, generator=generator)
     if "input_values" in takes:
         inputs["input_values"] = torch.randn(1, _SAMPLES[which], generator=generator)
-    if "input_features" in takes and hasattr(config, "max_source_positions"):
+    if "input_features" in takes and all(hasattr(config, key) for key in _LOG_MEL):
         shape = config.num_mel_bins, 2 * config.max_source_positions
         inputs["input_features"] = torch.randn(1, *shape, generator=generator)
     if "decoder_input_ids" in takes and inputs:

@@ -1,6 +1,6 @@
 """Pictures and sounds as a model's inputs, by its own preprocessing where it brings one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from patcher.errors import UsageError, needs_extra, summarize
 from patcher.runtime.audio import read_sound
-from patcher.runtime.manifest import Picture
+from patcher.runtime.pictures import Picture
 from patcher.sources.inputshape import InputShape
+from patcher.sources.picture_fit import fitted_picture
 from patcher.sources.spec import SOUNDS, Normalization
 
 _USUAL_RATE = 16_000
-_BICUBIC = 3  # in Pillow
 
 
 class Unreadable(UsageError):
@@ -45,7 +45,12 @@ def open_picture(path: Path) -> Any:
         from PIL import Image, ImageOps
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode == "F":
+                raise ValueError("it holds floats, whose range is unknown; give an .npz file")
+            if upright.mode.startswith("I"):  # of 16 bits, which Pillow would clip at 255
+                upright = Image.fromarray((np.asarray(upright) / 257).round().astype(np.uint8))
+            return upright.convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise Unreadable(f"cannot read the picture {path}: {summarize(error)}") from error
 
@@ -96,13 +101,14 @@ class Media:
             return self._as_stated(name)
         *_, channels, height, width = self.example[name].shape
         found = None
-        if hasattr(self.model, "pretrained_cfg"):
-            found = _by_timm(name, [height, width], self.model)
-        elif self._is_from_hub:
-            with suppress(Exception):  # it has none, or none on this machine
-                processor = hub_part(self.model, "AutoImageProcessor", local_files_only=True)
-                found = _by_processor(name, [height, width], processor)
-        return found if found and len(found.mean) == len(found.std) == channels else None
+        with suppress(Exception):  # it has no preprocessing, or none that works here
+            from PIL import Image
+
+            prepare = self._picture_reader if self.knows_pictures else None
+            found = prepare and fitted_picture(
+                name, [height, width], lambda x: prepare(Image.fromarray(x)).numpy()
+            )
+        return found if found and len(found.mean) == channels else None
 
     @property
     def _is_from_hub(self) -> bool:
@@ -170,49 +176,16 @@ def _stretched(image: Any, picture: Picture) -> Tensor:
     return torch.from_numpy(normal).permute(2, 0, 1).float()
 
 
-def _by_timm(name: str, size: list[int], model: Any) -> Picture:
-    from timm.data import resolve_model_data_config
-
-    config = resolve_model_data_config(model)
-    mean, std = (_floats(config[key]) for key in ("mean", "std"))
-    is_stretched = config["crop_mode"] == "squash"
-    resize = None if is_stretched else int(min(size) / config["crop_pct"])
-    colors = "gray" if len(mean) == 1 else "RGB"
-    return Picture(name, size, colors, mean, std, resize, config["interpolation"])
-
-
-def _by_processor(name: str, size: list[int], processor: Any) -> Picture:
-    """Its arithmetic is read off a black and a white picture, whatever its settings are called."""
-    from PIL import Image
-
-    def levels(color: str) -> np.ndarray:
-        pixels = processor(Image.new("RGB", (64, 64), color), return_tensors="pt").pixel_values[0]
-        return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double().numpy()
-
-    black, white, red = map(levels, ("black", "white", "red"))
-    std = 1 / (white - black)
-    colors = "gray" if len(std) == 1 else "RGB" if red[0] > black[0] else "BGR"
-    resize = None
-    if getattr(processor, "do_center_crop", False) or getattr(processor, "crop_pct", None):
-        side = processor.size.get("shortest_edge") or processor.size["height"]
-        crop = getattr(processor, "crop_pct", None) or processor.crop_size["height"] / side
-        resize = int(min(size) / min(crop, 1) + 1e-6)
-    interpolation = "bicubic" if getattr(processor, "resample", 0) == _BICUBIC else "bilinear"
-    return Picture(name, size, colors, _floats(-black * std), _floats(std), resize, interpolation)
-
-
-def _floats(values: Iterable[Any]) -> list[float]:
-    return [round(float(value), 6) + 0.0 for value in values]
-
-
 def labels_of(model: Any) -> list[str] | None:
     if (config := getattr(model, "pretrained_cfg", None)) is not None:
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
-        if config.get("label_names") or not (subset := infer_imagenet_subset(model)):
-            return config.get("label_names") and [*map(str, config["label_names"])]
-        return ImageNetInfo(subset).label_descriptions()
-    names = getattr(getattr(model, "config", None), "id2label", None)
+        if not (names := config.get("label_names")) and (subset := infer_imagenet_subset(model)):
+            return ImageNetInfo(subset).label_descriptions()
+        names = dict(enumerate(names)) if isinstance(names, list) else names
+    else:
+        names = getattr(getattr(model, "config", None), "id2label", None)
     if not isinstance(names, dict) or all(str(x).startswith("LABEL_") for x in names.values()):
         return None
-    return [str(names.get(number, "")) for number in range(max(map(int, names)) + 1)]
+    by_number = {int(number): str(name) for number, name in names.items()}
+    return [by_number.get(number, "") for number in range(max(by_number) + 1)]

@@ -23,3 +23,4 @@ class Source:
     until: Sequence[str] = ()  # the submodules whose outputs end the model
     normalization: Normalization = field(default_factory=Normalization)
     media_files: Sequence[Path] = ()  # pictures and sounds, which give the first example its values
+    optional: Sequence[str] = ()  # the inputs that the model takes for zeros if they are left out

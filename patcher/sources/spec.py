@@ -108,7 +108,7 @@ class ExportSpec:
     timeout: float = DEFAULT_TIMEOUT
     disable: tuple[str, ...] = ()
     targets: tuple[Profile, ...] = ()
-    repeat: int = 0
+    repeat: int | None = None  # by default, as often as a target asks
     record_layers: bool = False
     state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
     task: str | None = None
@@ -130,8 +130,13 @@ class ExportSpec:
             raise UsageError("task=generate finds the model's state itself; leave `state` out")
         if self.max_count is not None and not (type(self.max_count) is int and self.max_count > 0):
             raise UsageError(f"max_count must be a whole number above 0, not {self.max_count!r}")
-        if self.repeat < 0 or self.repeat == 1:
+        if self.repeats < 0 or self.repeats == 1:
             raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
+
+    @property
+    def repeats(self) -> int:
+        asked = max((target.repeat for target in self.targets), default=0)
+        return asked if self.repeat is None else self.repeat
 
     def tolerance_for(self, fp16: bool) -> float:
         default = FP16_TOLERANCE if fp16 else FP32_TOLERANCE

@@ -72,6 +72,7 @@ class Subject:
         self.extensions: tuple[Extension, ...] = ()
         self.bounds: Bounds | None = None  # if sizes follow values
         self.normalization = Normalization()
+        self.optional: Sequence[str] = ()
         self.arguments = Arguments(model, inputs)
         given = [example for example in (inputs, inputs2, *more) if example is not None]
         first, *others = (

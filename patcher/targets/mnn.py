@@ -3,6 +3,7 @@
 import math
 from importlib.util import find_spec
 
+from patcher.errors import install_advice
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
 from patcher.targets.opencl import Image, OpenCl, Shape, quarter
@@ -29,7 +30,7 @@ class Mnn(OpenCl):
     def check_model(self, model: ModelForms, report: Report) -> None:
         super().check_model(model, report)
         if not find_spec("MNN"):
-            advice = "pip install 'pnnx-patcher[mnn]' to compare its output"
+            advice = f"to compare its output, {install_advice('mnn')}"
             report.targets.append(TargetResult("MNN", "not run", advice))
             return
         file, tests = model.onnx(), model.tests()

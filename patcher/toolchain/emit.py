@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import StandIns, run_nodes
 from patcher.graph.ir import Program, constant_of, leaves, map_leaves, type_of
+from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import is_fixed
 from patcher.graph.types import TensorType
 from patcher.lowering.own_operators import (
@@ -22,6 +23,7 @@ from patcher.lowering.own_operators import (
     relabel,
     run_recurrent,
 )
+from patcher.net.faults import SPARE_COLUMNS, STRIDED_DEPTHWISE, is_faulty_width
 from patcher.toolchain.false_fusions import would_be_fused_wrongly
 from patcher.toolchain.size_reader import SizeReader
 from patcher.torch_private import stock_trace
@@ -79,6 +81,17 @@ def pin_axis(placeholder: Node, dim: int) -> None:
     placeholder.meta["pinned"] = *placeholder.meta.get("pinned", ()), dim
 
 
+def avoid_faults_in_trace(program: Program) -> None:
+    """No pass follows pnnx on a trace's way, so the trace itself does what `net/faults.py` does."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.conv2d.default):
+        call, width = named_arguments(node.target, node.args, node.kwargs), type_of(node).shape[-1]
+        channels, *window = type_of(call["weight"]).shape
+        window += per_axis(call["stride"], 2) + per_axis(call["dilation"], 2)
+        is_packed = call["groups"] == channels and channels % 8 == 0
+        if STRIDED_DEPTHWISE.is_present and is_packed and window == [1, 3, 3, 2, 2, 1, 1]:
+            node.meta["spare_columns"] = not is_fixed(width) or is_faulty_width(int(width))
+
+
 def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The tensors as ncnn is to be fed them. pnnx takes each blob's dtype from the trace."""
     return tuple(map(torch.atleast_1d, program.cast_inputs(tensors)))
@@ -132,6 +145,13 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
     op: Any = node.target
     if would_be_fused_wrongly(node):
         args = args[0].clone(), *args[1:]
+    if node.meta.get("spare_columns"):
+        call = named_arguments(op, args, kwargs)
+        rows, columns = per_axis(call["padding"], 2)
+        x = F.pad(args[0], (columns, columns + 2 * SPARE_COLUMNS, rows, rows))
+        wide = F.conv2d(x, call["weight"], call["bias"], 2, 0, 1, call["groups"])
+        wide, (width,) = sizes.read(node, wide, type_of(node).shape[-1:])
+        return wide[..., :width]
     if op is aten.reshape.default:
         x, shape = args
         if sum(not is_fixed(size) for size in shape) == 1:
@@ -152,7 +172,7 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
             kwargs = {**kwargs, "scale": int(width) ** -0.5}
         return op(*args, **kwargs)
     if op is aten.grid_sampler.default:
-        # pnnx makes this the form of GridSample that is safe off x86; see `net/grids.py`.
+        # pnnx makes this the form of GridSample that is safe off x86; see `net/faults.py`.
         x, grid, *options = args
         axes = range(1, grid.ndim - 1)
         planes = grid.permute(0, grid.ndim - 1, *axes).clone()

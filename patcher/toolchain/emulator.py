@@ -7,7 +7,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from patcher.errors import ExportError, UsageError, summarize
+from patcher.errors import ExportError, UsageError, install_advice, summarize
 from patcher.toolchain.files import cache_folder
 from patcher.toolchain.process import Python, run_module, this_python
 from patcher.toolchain.systems import CAN_EMULATE_ARM
@@ -34,7 +34,7 @@ def set_up(on_step: Callable[[str], None]) -> Path:
     if not CAN_EMULATE_ARM:
         raise UsageError("the emulator runs on x86-64 Linux, WSL included; an ARM host needs none")
     if not (find_spec("rattler") and find_spec("pip")):
-        raise UsageError("the emulator needs an extra: pip install 'pnnx-patcher[arm]'")
+        raise UsageError(f"the emulator needs an extra: {install_advice('arm')}")
     if (home := _home()).is_dir():
         return home
     try:

@@ -7,19 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from arm_runs import EMULATOR_CACHE, needs_arm, on_arm
+from arm_runs import EMULATOR_CACHE, is_right, needs_arm, on_arm
 from torch import nn
 
 import patcher
 from patcher.toolchain.systems import IS_ARM
-
-
-def is_right(actual, expected):
-    pairs = zip(actual, (x.detach().numpy() for x in expected), strict=True)
-    return all(
-        np.abs(got - want).max() <= (0.02 * np.abs(want).max() if want.dtype.kind == "f" else 0)
-        for got, want in pairs
-    )
 
 
 def without_masks(converted):
@@ -171,6 +163,10 @@ def test_the_target_runs_mends_and_verifies(cli, monkeypatch):
     assert all("ARM" in layer["reason"] for layer in kept)
 
 
-def test_a_trace_warns_of_what_it_cannot_mend():
-    with pytest.warns(UserWarning, match="turn off opt.use_fp16_packed"):
-        patcher.trace(lambda x: (x + 900).relu() - 900, torch.randn(16))
+def test_a_trace_that_fp16_would_spoil_is_refused():
+    def model(x):
+        return (x + 900).relu() - 900
+
+    with pytest.raises(patcher.ExportError, match=r"(?s)error\[fp16\].*use `patcher.export`"):
+        patcher.trace(model, torch.randn(16))
+    assert patcher.trace(model, torch.randn(16), check_trace=False).report.ok

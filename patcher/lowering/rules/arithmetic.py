@@ -7,18 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patcher.lowering.bounds import SMALLEST
 from patcher.lowering.native import is_plain_number
-from patcher.lowering.operands import along, is_constant, result_shape, result_type
+from patcher.lowering.operands import (
+    along,
+    is_constant,
+    replaced_operator,
+    result_shape,
+    result_type,
+)
 from patcher.lowering.rules import alias
 from patcher.lowering.rules.creation import as_tensor
 from patcher.lowering.rules.logic import below
-from patcher.lowering.special_values import at_runtime, blown_up
+from patcher.lowering.special_values import (
+    HUGE,
+    at_runtime,
+    blown_up,
+    holds_infinity,
+    is_unsafe_divisor,
+    poles_handled,
+)
 from patcher.plugins import rule
 
 aten = torch.ops.aten
 
-SMALLEST = 1.2e-38  # ncnn's log of anything less is wrong
 _MOST_MULTIPLIED = 64
+_NAN_AT_POLE = "ncnn gives NaN where the result is infinite"
 
 
 def _combined(op: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Tensor:
@@ -67,7 +81,31 @@ def mul(a: Any, b: Any) -> Tensor:
 def div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode:
         return torch.floor_divide(a, b) if rounding_mode == "floor" else _truncating_divide(a, b)
-    return _combined(aten.div.Tensor, a, b)
+    return _combined(_quotient, a, b)
+
+
+def _quotient(a: Tensor, b: Any) -> Tensor:
+    is_unsafe = is_unsafe_divisor(b)
+    with poles_handled():
+        return through_zero(lambda x: a / x, as_tensor(b).float()) if is_unsafe else aten.div(a, b)
+
+
+def through_zero(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For a function that falls as 1 / x does, and is infinite at zero, where ncnn gives NaN."""
+    is_zero = 1 - x.sign().abs()
+    finite = x.clamp(-HUGE, HUGE) if holds_infinity(x) else x
+    with poles_handled():
+        return function(finite + is_zero) * (1 + blown_up(is_zero))
+
+
+@rule(aten.reciprocal, why=_NAN_AT_POLE)
+def reciprocal(x: Tensor) -> Tensor:
+    return through_zero(torch.reciprocal, x.float())
+
+
+@rule(aten.rsqrt, why=_NAN_AT_POLE)
+def inverse_root(x: Tensor) -> Tensor:
+    return through_zero(torch.rsqrt, x.float())
 
 
 @alias(aten.maximum, aten.max.other)
@@ -166,10 +204,21 @@ def logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return larger + (torch.minimum(a, b) - larger.clamp(-3e38, 3e38)).exp().log1p()
 
 
-@rule(aten.log, why="ncnn's logarithm of zero is NaN")
+@rule(aten.log, aten.log10, why=_NAN_AT_POLE)
 def log(x: Tensor) -> Tensor:
     x = x.float()
-    return x.clamp(min=SMALLEST).log() + blown_up(x.sign().sqrt() - 1)
+    return replaced_operator()(x.clamp(min=SMALLEST)) + _below_domain(x)
+
+
+@rule(aten.log1p, why=_NAN_AT_POLE)
+def log1p(x: Tensor) -> Tensor:
+    with poles_handled():
+        return x.float().clamp(min=-0.9999999).log1p() + _below_domain(x + 1.0)
+
+
+def _below_domain(x: Tensor) -> Tensor:
+    """Zero where `x` is positive, minus infinity where it is zero, and NaN where it is negative."""
+    return blown_up(x.sign().sqrt() - 1)
 
 
 @rule(aten.log2, why="pnnx does not convert log2")

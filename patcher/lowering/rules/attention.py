@@ -22,7 +22,6 @@ _FUSED = "pnnx does not convert the fused kernel that a trace without gradients 
 @rule(
     aten.scaled_dot_product_attention,
     why="ncnn's SDPA needs one batch and a full float mask, and is silently wrong with others",
-    limits="a lone sequence that is all padding does not give zeros",
 )
 def attention(
     q: Tensor,
@@ -51,8 +50,8 @@ def attention(
         if is_constant(mask) and (mask if mask.dtype == torch.bool else mask == 0).all():
             mask = None  # it hides nothing
         elif mask.dtype == torch.bool:
+            sees_any = mask.any(-1, keepdim=True)
             if not all(map(is_one, mask.shape[:-1])):
-                sees_any = mask.any(-1, keepdim=True)
                 mask = mask | ~sees_any  # no row is all minus infinity, whoever runs it in fp16
             mask = _additive(mask)
     if mask is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.evaluate import run_nodes
+from patcher.graph.exactness import NARROW
 from patcher.graph.ir import type_of
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.operands import is_float, made_by, result_type, tensor_of, upstream
@@ -16,7 +17,6 @@ from patcher.plugins import rule
 
 aten = torch.ops.aten
 
-_WRAPPING = (torch.uint8, torch.int8, torch.int16)
 _APPROXIMATE = {
     getattr(aten, name).default
     for name in ["exp", "log", "log10", "log1p", "reciprocal", "rsqrt", "sqrt"]
@@ -83,7 +83,7 @@ def _function_of_integers(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]
 
 def _wrapped(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Whole numbers, as a narrow integer dtype would hold them."""
-    if dtype not in _WRAPPING:
+    if dtype not in NARROW:
         return x
     limits = torch.iinfo(dtype)
     return (x.float() - limits.min) % 2**limits.bits + limits.min

@@ -9,12 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patcher.lowering.operands import axes, is_constant
+from patcher.graph.exactness import MOVES, NARROW, NARROW_ARITHMETIC, is_float
+from patcher.graph.ir import family_of
+from patcher.lowering.bounds import SMALLEST
+from patcher.lowering.operands import (
+    axes,
+    is_constant,
+    replaced_operator,
+    result_type,
+    upstream,
+    with_rank,
+)
 from patcher.lowering.rules import exact_rule
-from patcher.lowering.rules.arithmetic import SMALLEST, log
+from patcher.lowering.rules.arithmetic import through_zero
 from patcher.lowering.rules.creation import as_tensor
 from patcher.lowering.rules.gather import take_along
-from patcher.lowering.special_values import HUGE, blown_up
+from patcher.lowering.rules.logic import below
+from patcher.lowering.simplify import unexpanded
+from patcher.lowering.special_values import HUGE, blown_up, holds_infinity, poles_handled
 
 aten = torch.ops.aten
 
@@ -31,8 +43,12 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     return high, x - high
 
 
+@poles_handled()
 def exact_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """ncnn's quotient, corrected by what it leaves over, which Dekker's product gives exactly."""
+    """ncnn's quotient, corrected by what it leaves over, which Dekker's product gives exactly.
+
+    `b` has no zeros.
+    """
     if is_constant(b) and bool((b.frexp().mantissa.abs() == 0.5).all()):
         return a * b.reciprocal()
     rough = a / b
@@ -51,8 +67,7 @@ def exact_division(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     a, b = as_tensor(a).float(), as_tensor(b).float()
     if is_constant(b):
         return exact_quotient(a, b) if (b.isfinite() & (b != 0)).all() else NotImplemented
-    is_zero = 1 - b.sign().abs()  # for which ncnn gives NaN, and not infinity
-    return exact_quotient(a, b + is_zero) * (1 + blown_up(is_zero))
+    return through_zero(lambda divisor: exact_quotient(a, divisor), b)
 
 
 @exact_rule(aten.reciprocal, why=_APPROXIMATE)
@@ -78,7 +93,7 @@ def _logarithm(base: int, x: Tensor) -> Tensor:
     """The logarithm of 1 is exact, so that of every whole power is."""
     x = x.float()
     whole, power = _whole_power(base, x.clamp(SMALLEST, HUGE).log() / math.log(base))
-    return whole + log(exact_quotient(x, power)) / math.log(base)
+    return whole + exact_quotient(x, power).log() / math.log(base)
 
 
 @exact_rule(aten.log2, why=_APPROXIMATE)
@@ -122,6 +137,35 @@ def exact_grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligned:
     return aten.grid_sampler(x, grid, mode, padding, aligned)
 
 
-@exact_rule(aten.mish, why="ncnn's mish is off by 6e-8 of x, which shows where a mask makes x vast")
+@exact_rule(aten.mish, why="ncnn's mish is off by 6e-8 of x, which shows where x is far below zero")
 def exact_mish(x: Tensor) -> Tensor:
     return aten.mish(x.clamp(min=-30.0))
+
+
+@exact_rule(*NARROW_ARITHMETIC, why="ncnn holds a narrow integer in a float, which does not wrap")
+def wrapping_arithmetic(*operands: Any, **options: Any) -> Any:
+    if (dtype := result_type().dtype) not in NARROW:
+        return NotImplemented
+    wide = (x.long() if isinstance(x, Tensor) else x for x in operands)
+    return replaced_operator()(*wide, **options).to(dtype)
+
+
+@exact_rule(aten.scaled_dot_product_attention, why="a row that a mask hides whole is NaN in ncnn")
+def attention_with_infinite_mask(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **options: Any
+) -> Any:
+    if mask is None or not mask.is_floating_point() or not _may_hide_rows(mask):
+        return NotImplemented
+    mask = unexpanded(with_rank(mask, q.ndim))
+    # A quarter of the lowest finite float is above this.
+    sees_any = below(-0.9e38, (mask * 0.25).clamp(min=-1e38).amax(-1, keepdim=True))
+    mask = torch.maximum(mask, blown_up(-sees_any))
+    return aten.scaled_dot_product_attention(q, k, v, mask, *rest, **options) * sees_any
+
+
+def _may_hide_rows(mask: Tensor) -> bool:
+    """Whether the values of an input can put minus infinity into it."""
+    inputs = (x for x in upstream(mask, lambda node: True) if x.op == "placeholder")
+    moved = upstream(mask, lambda node: family_of(node) in MOVES)
+    is_given = any(x.op == "placeholder" and is_float(x) for x in moved)
+    return is_given or (holds_infinity(mask) and next(inputs, None) is not None)

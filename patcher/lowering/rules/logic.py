@@ -90,7 +90,7 @@ def isfinite(x: Tensor) -> Tensor:
     return below(positive * 0.5, positive)
 
 
-@rule(aten.signbit, why=NO_COMPARISON, limits="minus zero counts as zero")
+@rule(aten.signbit, why=NO_COMPARISON, limits="a guard refuses zeros, whose sign ncnn loses")
 def signbit(x: Tensor) -> Tensor:
     return below(x, 0)
 
@@ -166,7 +166,6 @@ def shift_right(a: Any, bits: Any) -> Tensor:
 @rule(
     aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar,
     why="ncnn has no where",
-    limits="a NaN that has passed through a linear, convolution or norm layer is not hidden",
 )  # fmt: skip
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
     shape = result_shape()

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 MOST_DIFFERENCES = 1 << 26
 _SQUARINGS, _TAYLOR_TERMS = 12, 10
+LARGEST_EXPONENT_NORM = 2**_SQUARINGS
 
 
 @alias(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot)
@@ -95,7 +96,7 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
 @rule(
     aten.linalg_matrix_exp,
     why="ncnn has no matrix exponential",
-    limits=f"a norm of at most {2**_SQUARINGS:,}",
+    limits=f"a norm of at most {LARGEST_EXPONENT_NORM:,}",
 )
 def matrix_exp(x: Tensor) -> Tensor:
     """Scaling and squaring, of exp(x) - 1 so that small terms are not lost beside the 1."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from patcher.net.faults import lacks_int8_form
 from patcher.net.kinds import Binary, depth_of
 from patcher.net.layers import Layer
 from patcher.net.linear import is_linear_gemm, matrix_of
@@ -27,7 +28,8 @@ _FAINTEST_ROW = 1 / 32  # that is scaled up in full; its results must still fit 
 
 def can_quantize(layer: Layer) -> bool:
     is_table = layer.kind == "Embed" and len(layer.weights) == 1
-    is_known = is_table or is_linear_gemm(layer) or layer.kind in CONVOLUTIONS
+    is_convolution = layer.kind in CONVOLUTIONS and not lacks_int8_form(layer)
+    is_known = is_table or is_linear_gemm(layer) or is_convolution
     return is_known and bool(layer.weights) and layer.weights[0].slot.count >= _FEWEST_WEIGHTS
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from patcher.net.faults import lacks_int8_form
 from patcher.net.kinds import MOVE_VALUES, Binary, Unary, depth_of, scalar_of
 from patcher.net.layers import Layer
 from patcher.net.linear import matrix_of
@@ -23,6 +24,8 @@ def forms_with_own_scales(net: Net) -> dict[str, Form]:
     """For those that ncnn computes exactly as the model does."""
     forms = {}
     for layer in (x for x in net if x.kind in CONVOLUTIONS and x.weights and 18 not in x.settings):
+        if lacks_int8_form(layer):
+            continue
         if (step := _step_of(net, layer.inputs[0])) and (steps := _weight_steps(layer)) is not None:
             whole = np.rint(_rows_with_a_scale(layer) / steps).astype(np.int8)
             forms[layer.name] = int8_convolution(layer, whole, 1 / steps, 1 / step)

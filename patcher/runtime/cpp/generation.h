@@ -1,5 +1,5 @@
-#ifndef PNNX_PATCHER_GENERATION_1
-#define PNNX_PATCHER_GENERATION_1
+#ifndef PNNX_PATCHER_GENERATION_2
+#define PNNX_PATCHER_GENERATION_2
 
 namespace patcher {
 
@@ -24,7 +24,9 @@ struct Generation {
     Spec decoder, encoder;  // with no inputs if there is none
     Settings settings;
     int context = 0, start = -1, no_timestamps = -1;
+    bool context_is_cut = false;  // the model itself would go on past it
     std::map<std::string, int> languages, tasks;
+    Ids forced;  // after Whisper's first token, unless a language or a task is set; -1 leaves one open
 };
 
 inline bool has(const Ids& ids, int id) { return std::find(ids.begin(), ids.end(), id) != ids.end(); }
@@ -34,7 +36,7 @@ inline Ids banned(const Ids& text, int fresh, const Settings& settings) {
     const auto also = [&](const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); };
     const int length = int(text.size()), size = settings.no_repeat_ngram_size;
     if (fresh == int(length - fresh == 1 && !settings.forced_bos_token_id.empty())) also(settings.begin_suppress_tokens);
-    if (fresh < settings.min_new_tokens || length < settings.min_length) also(settings.eos_token_id);
+    if (settings.min_new_tokens ? fresh < settings.min_new_tokens : length < settings.min_length) also(settings.eos_token_id);
     for (int start = 0; size > 0 && start + size <= length; start++)
         if (std::equal(text.end() - (size - 1), text.end(), text.begin() + start)) ids.push_back(text[start + size - 1]);
     return ids;
@@ -195,8 +197,12 @@ private:
         const std::vector<float>& logits = decoding.logits.values;
         for (const auto& each : described.languages)
             if (settings.language.empty() && (language.empty() || logits[each.second] > logits[described.languages.at(language)])) language = each.first;
-        const std::string task = settings.task.empty() ? "transcribe" : settings.task;
-        if (!language.empty() && !(add_named(described.languages, language, prompt) && add_named(described.tasks, task, prompt))) return false;
+        const bool is_asked = !language.empty() && !(settings.language.empty() && settings.task.empty());
+        const bool has_language = !is_asked && !described.forced.empty() && described.forced[0] >= 0;
+        if (!language.empty() && !has_language && !add_named(described.languages, language, prompt)) return false;
+        if (is_asked && !add_named(described.tasks, settings.task.empty() ? "transcribe" : settings.task, prompt)) return false;
+        for (int token : is_asked ? Ids() : described.forced)
+            if (token >= 0 && token != described.no_timestamps) prompt.push_back(token);
         prompt.push_back(described.no_timestamps);
         return true;
     }
@@ -208,10 +214,12 @@ private:
             return graph.fail("max_new_tokens, top_k, top_p, temperature or repetition_penalty is out of range");
         if (context && length > context) return graph.fail("the prompt is longer than the model's context");
         int end = s.max_new_tokens ? length + (std::min)(s.max_new_tokens, 1 << 30) : s.max_length ? s.max_length : length + usual_new_tokens;
+        if (described.no_timestamps >= 0 && s.max_length && !s.max_new_tokens) end = (std::min)(length + s.max_length, context);
         if (end <= length) return graph.fail("the prompt is as long as max_length; set max_new_tokens");
-        if (context) end = (std::min)(end, context + 1);
         answer.clear();
         while (int(text.size()) < end) {
+            if (context && int(text.size()) > context)
+                return !described.context_is_cut || graph.fail("the text outgrows the context that the files take");
             if (!decoding.feed(text)) return false;
             const int id = pick(decoding.logits.values, text, int(answer.size()), int(text.size()) == end - 1, s, random);
             text.push_back(id);

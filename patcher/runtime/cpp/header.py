@@ -1,15 +1,18 @@
 """`STEM_ncnn.h`: the loader's C++, followed by a manifest as tables and a class."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from importlib.resources import files
 from textwrap import indent
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from patcher.runtime.cpp.syntax import braced, commented, expression, identifiers, quoted
-from patcher.runtime.manifest import Blob, Manifest, Picture, names_in
+from patcher.runtime.digests import digest
+from patcher.runtime.manifest import Blob, Manifest, names_in
+from patcher.runtime.pictures import Picture
 from patcher.runtime.sampling import Settings
 from patcher.runtime.wording import in_words, written_shape
 
@@ -19,7 +22,12 @@ _ID_LISTS -= {"max_new_tokens", "min_new_tokens"}
 
 
 def namespace_of(stem: str) -> str:
-    return identifiers([f"{stem}_ncnn"])[0]
+    """A letter with no Latin form is spelt by its number, so that two such stems stay apart."""
+    letters = (
+        f"_u{ord(x):x}_" if x.isalnum() and not normalize("NFKD", x)[0].isascii() else x
+        for x in stem
+    )
+    return identifiers([f"{''.join(letters)}_ncnn"])[0]
 
 
 def own_blobs(blobs: Sequence[Blob]) -> dict[str, Blob]:
@@ -33,13 +41,14 @@ def array_type(blob: Blob) -> str:
     return f"patcher::Array<{'float' if dtype.kind == 'f' else f'{dtype.name}_t'}>"
 
 
-def header(stem: str, manifest: Manifest, bytes_of: Mapping[str, int]) -> str:
-    """`bytes_of` has the size of each .bin file, by its name in the manifest."""
+def header(stem: str, manifest: Manifest) -> str:
     name, picture = namespace_of(stem), manifest.picture
-    parts = ["loader.h", *(["pictures.h"] if picture else [])]
+    # Two exports with one namespace must collide when they are compiled, and not hide each other.
+    guard = f"PNNX_PATCHER_{name}_{digest(str(manifest.digests).encode())[-8:]}".upper()
+    parts = ["loader.h", *(["picture.h"] if picture else [])]
     parts += ["generation.h"] if manifest.generation else []
-    tables = [_spec("net", manifest, bytes_of)]
-    tables += [_spec("encoder", manifest.encoder, bytes_of)] if manifest.encoder else []
+    tables = [_spec("net", manifest, manifest)]
+    tables += [_spec("encoder", manifest.encoder, manifest)] if manifest.encoder else []
     tables += [_generation(manifest)] if manifest.generation else []
     public = [_GENERATOR] if manifest.generation else _caller(manifest)
     public += [_picture(picture, manifest)] if picture else []
@@ -48,7 +57,7 @@ def header(stem: str, manifest: Manifest, bytes_of: Mapping[str, int]) -> str:
         commented(f"Runs {manifest.param} in stock ncnn. Written by pnnx-patcher; do not edit."),
         f"// What a program uses is at the end, in namespace {name}.\n",
         *(files(__package__).joinpath(part).read_text(encoding="utf-8") for part in parts),
-        f"#ifndef PNNX_PATCHER_{name.upper()}\n#define PNNX_PATCHER_{name.upper()}\n",
+        f"#ifndef {guard}\n#define {guard}\n",
         f"namespace {name} {{\nnamespace tables {{\n\nusing namespace patcher::detail;\n",
         *tables,
         "}  // namespace tables\n",
@@ -67,15 +76,21 @@ def _function_of_sizes(formulas: Sequence[int | str], body: str) -> str:
     return f"[](const Sizes&{parameter}) {{ return {body}; }}"
 
 
-def _spec(name: str, manifest: Manifest, bytes_of: Mapping[str, int]) -> str:
+def _spec(name: str, manifest: Manifest, whole: Manifest) -> str:
     sizes = list(manifest.sizes)
     lines = [
         "Spec spec;",
         f"spec.param = {quoted(manifest.param)};",
         f"spec.bin = {quoted(manifest.bin)};",
-        f"spec.bin_size = {bytes_of[manifest.bin]}u;",
+        f"spec.param_digest = {quoted(whole.digests[manifest.param])};",
+        f"spec.bin_digest = {quoted(whole.digests[manifest.bin])};",
         f"spec.dynamic_sizes = {len(sizes)};",
     ]
+    if manifest.oldest_ncnn:
+        lines.append(f"spec.oldest_ncnn = {manifest.oldest_ncnn.rpartition('.')[2]};")
+    for blob in (*whole.inputs, *(whole.encoder.inputs if whole.encoder else ())):
+        if blob.table and blob.table.bin == manifest.bin:
+            lines.append(f"spec.tables.push_back({_table(blob.table)});")
     for condition in manifest.limits:
         holds = _function_of_sizes([condition], expression(condition, sizes))
         words = quoted(in_words(condition, manifest))
@@ -91,7 +106,8 @@ def _blob(side: str, blob: Blob, sizes: list[str]) -> Iterator[str]:
     shape = braced(expression(size, sizes) for size in blob.shape)
     is_whole = side == "inputs" and np.dtype(blob.model_dtype).kind != "f"
     usual = (0, 1) if blob.model_dtype == "bool" else (1 - _EXACT, _EXACT - 1)
-    least, most = blob.range or (usual if is_whole else (None, None))
+    within = (-blob.largest, blob.largest) if blob.largest else (None, None)
+    least, most = blob.range or (usual if is_whole else within)
     members = {
         "formula": _function_of_sizes(blob.shape, f"Sizes{shape}"),
         "size_at": side == "inputs"
@@ -102,6 +118,7 @@ def _blob(side: str, blob: Blob, sizes: list[str]) -> Iterator[str]:
         "initial": blob.initial and quoted(blob.initial),
         "is_int32": blob.dtype == "int32" and "true",
         "is_opaque": blob.is_opaque and "true",
+        "is_optional": blob.is_optional and "true",
         "least": least,
         "most": most,
         "table": blob.table and _table(blob.table),
@@ -113,7 +130,7 @@ def _blob(side: str, blob: Blob, sizes: list[str]) -> Iterator[str]:
 def _table(table: Any) -> str:
     offsets = table.scales, table.row_factors, table.column_factors
     scales, *factors = (-1 if offset is None else offset for offset in offsets)
-    layout = table.offset, table.width, np.dtype(table.dtype).itemsize
+    layout = table.offset, table.rows, table.width, np.dtype(table.dtype).itemsize
     return "Table" + braced([quoted(table.blob), *layout, scales, table.block or 0, *factors])
 
 
@@ -166,6 +183,8 @@ def _generation(manifest: Manifest) -> str:
         members["settings.language"] = quoted(speech["codes"].get(language, language))
     if speech.get("task"):
         members["settings.task"] = quoted(speech["task"])
+    members["forced"] = braced(-1 if x is None else x for x in speech.get("forced", ()))
+    members["context_is_cut"] = str(described["context_is_cut"]).lower()
     numbers = {key: described.get(key) for key in ("context", "start")}
     numbers["no_timestamps"] = speech.get("no_timestamps_token_id")
     members |= {key: str(number) for key, number in numbers.items() if number is not None}
@@ -179,9 +198,17 @@ def _generation(manifest: Manifest) -> str:
 def _picture(picture: Picture, manifest: Manifest) -> str:
     rank = len(next(blob for blob in manifest.inputs if blob.name == picture.input).shape)
     shape = braced([*[1] * (rank - 3), len(picture.mean), *picture.size])
-    switches = picture.interpolation == "bicubic", picture.colors == "BGR"
-    numbers = (braced(f"{float(x)}f" for x in each) for each in (picture.mean, picture.std))
-    wanted = braced([shape, picture.resize or 0, *(str(x).lower() for x in switches), *numbers])
+    scaling, box = picture.scaling_and_box
+    kinds = {
+        "Scaling": scaling, "Rounding": picture.rounding, "Placement": picture.placement,
+        "Filter": picture.interpolation,
+    }  # fmt: skip
+    levels = picture.mean, picture.std, picture.fill or [0] * len(picture.mean)
+    wanted = braced([
+        shape, braced(box), *(f"patcher::detail::{kind}::{x}" for kind, x in kinds.items()),
+        str(picture.colors == "BGR").lower(),
+        *(braced(f"{float(x)}f" for x in each) for each in levels),
+    ])  # fmt: skip
     opening = (
         f"{commented(f'A picture of any size as {picture.input}, prepared as for the model.')}\n"
         "inline patcher::Array<float> picture(const unsigned char* pixels, int width, int height,\n"

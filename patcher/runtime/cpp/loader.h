@@ -1,10 +1,11 @@
-#ifndef PNNX_PATCHER_LOADER_1
-#define PNNX_PATCHER_LOADER_1
+#ifndef PNNX_PATCHER_LOADER_2
+#define PNNX_PATCHER_LOADER_2
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -14,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "datareader.h"
 #include "net.h"
 
 namespace patcher {
@@ -49,6 +51,13 @@ namespace detail {
 typedef Array<float> Floats;
 typedef std::vector<double> Sizes;  // the dynamic ones, each 0 until an input gives it
 
+// By its bits, as a program may be built with -ffast-math.
+inline bool is_finite(float value) {
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    return (bits >> 23 & 255) != 255;
+}
+
 inline double floor_div(double a, double b) { return std::floor(a / b); }
 inline double modulo(double a, double b) { return a - b * floor_div(a, b); }
 
@@ -62,14 +71,94 @@ std::string text_of(const std::vector<T>& items) {
 
 enum class Role { Own, State, Noise, Guard, Count, Cache, Encoded, Length, Positions };
 
+// The checksum of the manifest's `digests`. The bytes may come in pieces of any size.
+class Digest {
+public:
+    Digest() {
+        for (size_t i = 0; i < words; i++) keys[i] = key(i);
+    }
+
+    void add(const void* bytes, size_t count) {
+        const unsigned char* next = static_cast<const unsigned char*>(bytes);
+        while (count) {
+            const size_t held = size % sizeof block, taken = (std::min)(count, sizeof block - held);
+            if (taken < sizeof block) std::memcpy(block + held, next, taken);
+            if (held + taken == sizeof block) total += share(held ? block : next);
+            size += taken, next += taken, count -= taken;
+        }
+    }
+
+    std::string text() {
+        std::memset(block + size % sizeof block, 0, sizeof block - size % sizeof block);
+        char letters[40];
+        std::snprintf(letters, sizeof letters, "%llu:%016llx", static_cast<unsigned long long>(size),
+                      static_cast<unsigned long long>(total + share(block)));
+        return letters;
+    }
+
+private:
+    enum { words = 512 };
+    uint64_t keys[words], size = 0, total = 0;
+    unsigned char block[8 * words];
+
+    static uint64_t mixed(uint64_t word) {
+        for (int round = 0; round < 2; round++) word = (word ^ word >> 32) * 0x9E3779B97F4A7C15u;
+        return word;
+    }
+
+    static uint64_t key(uint64_t place) { return mixed(place + 1) | 1; }
+
+    uint64_t share(const unsigned char* bytes) const {
+        uint64_t sum = 0, word;
+        for (size_t i = 0; i < words; i++) {
+            std::memcpy(&word, bytes + 8 * i, 8);
+            sum += word * keys[i];
+        }
+        return mixed(sum) * key(size / sizeof block);
+    }
+};
+
+// Hands a file to ncnn. On the way it takes the digest, and keeps the parts that `kept` has room for.
+class CheckingReader : public ncnn::DataReader {
+public:
+    typedef std::map<int64_t, std::vector<unsigned char>> Parts;  // by offset
+    mutable Digest digest;
+
+    CheckingReader(FILE* source, Parts& parts) : file(source), kept(parts) {}
+
+    size_t read(void* buffer, size_t size) const override {
+        unsigned char* bytes = static_cast<unsigned char*>(buffer);
+        size_t count = 0;
+        // Small pieces are still in the cache when the digest reads them.
+        while (const size_t piece = std::fread(bytes + count, 1, (std::min)(size - count, size_t(1) << 17), file)) {
+            digest.add(bytes + count, piece);
+            count += piece;
+        }
+        for (Parts::value_type& part : kept) {
+            const int64_t first = (std::max)(part.first, offset);
+            const int64_t end = (std::min)(part.first + int64_t(part.second.size()), offset + int64_t(count));
+            if (first < end) std::memcpy(&part.second[first - part.first], bytes + (first - offset), end - first);
+        }
+        offset += count;
+        return count;
+    }
+
+private:
+    FILE* file;
+    Parts& kept;
+    mutable int64_t offset = 0;
+};
+
 // Embeddings that are read from the weights of the model's head. Offsets are -1 where there is none.
 struct Table {
     const char* blob;  // which takes the rows
-    long offset;
-    int width, value_bytes;
-    long scales;
+    int64_t offset;
+    int rows, width, value_bytes;
+    int64_t scales;
     int block;
-    long row_factors, column_factors;
+    int64_t row_factors, column_factors;
+
+    size_t blocks() const { return block ? (width + block - 1) / block : 1; }
 };
 
 struct Blob {
@@ -80,7 +169,7 @@ struct Blob {
     int batch_axis = -1;
     Role role = Role::Own;
     std::string about, initial;
-    bool is_int32 = false, is_opaque = false;
+    bool is_int32 = false, is_opaque = false, is_optional = false;
     double least = -HUGE_VAL, most = HUGE_VAL;
     Table table = Table();
 
@@ -97,8 +186,10 @@ struct Condition {
 
 // What the manifest says of one net.
 struct Spec {
-    std::string param, bin;
-    size_t bin_size = 0, dynamic_sizes = 0;
+    std::string param, bin, param_digest, bin_digest;
+    size_t dynamic_sizes = 0;
+    int oldest_ncnn = 0;  // as a date
+    std::vector<Table> tables;  // that lie in this net's weights
     std::vector<Blob> inputs, outputs;
     std::vector<Condition> conditions;
 };
@@ -178,24 +269,35 @@ public:
 
     bool load(const std::string& folder, const ncnn::Option& options) {
         const std::string prefix = folder.empty() ? folder : folder + "/";
-        start(options);
-        file.reset(std::fopen((prefix + spec.bin).c_str(), "rb"));
-        if (!file) return fail("cannot read " + prefix + spec.bin);
-        std::fseek(file.get(), 0, SEEK_END);
-        if (!has_size(size_t(std::ftell(file.get())))) return false;
-        std::rewind(file.get());
-        is_loaded = !net.load_param((prefix + spec.param).c_str()) && !net.load_model(file.get());
-        return is_loaded || fail("ncnn could not load " + prefix + spec.param);
+        const File weights(std::fopen((prefix + spec.bin).c_str(), "rb")), layers(std::fopen((prefix + spec.param).c_str(), "rb"));
+        is_loaded = false;
+        if (!weights || !layers) return fail("cannot read " + prefix + (weights ? spec.param : spec.bin));
+        std::string text;
+        char buffer[4096];
+        while (const size_t count = std::fread(buffer, 1, sizeof buffer, layers.get())) text.append(buffer, count);
+        if (!start(text, options)) return false;
+        for (const Table& table : spec.tables) {
+            kept[table.offset].resize(size_t(table.rows) * table.width * table.value_bytes);
+            if (table.scales >= 0) kept[table.scales].resize(4 * (table.block ? table.rows * table.blocks() : 1));
+            if (table.row_factors >= 0) kept[table.row_factors].resize(4 * size_t(table.rows));
+            if (table.column_factors >= 0) kept[table.column_factors].resize(4 * size_t(table.width));
+        }
+        const CheckingReader reader(weights.get(), kept);
+        const int status = net.load_model(reader);
+        while (reader.read(buffer, sizeof buffer)) {}
+        if (!matches(spec.bin, reader.digest, spec.bin_digest)) return false;
+        return (is_loaded = !status) || fail("ncnn could not load " + prefix + spec.bin);
     }
 
     bool load(const Memory& given, const ncnn::Option& options) {
-        start(options);
+        is_loaded = false;
         if (!given.param || !given.bin || reinterpret_cast<uintptr_t>(given.bin) % 4)
             return fail(spec.param + " needs its text, and weights that are aligned to 4 bytes");
-        if (!has_size(given.bin_size)) return false;
+        Digest digest;
+        digest.add(given.bin, given.bin_size);
+        if (!matches(spec.bin, digest, spec.bin_digest) || !start(given.param, options)) return false;
         memory = given.bin;
-        is_loaded = !net.load_param_mem(given.param) && net.load_model(memory) == spec.bin_size;
-        return is_loaded || fail("ncnn could not load " + spec.param);
+        return (is_loaded = net.load_model(memory) == given.bin_size) || fail("ncnn could not load " + spec.bin);
     }
 
     static void note_sizes(const Blob& blob, const Shape& shape, Sizes& sizes) {
@@ -222,9 +324,7 @@ public:
     // `head` is the graph whose weights have any tied table.
     bool feed(ncnn::Extractor& extractor, const Blob& blob, const Floats& array, Graph& head) const {
         if (!feed(extractor, blob.blob, as_mat(array, blob.batch_axis, blob.is_int32))) return false;
-        Floats rows;
-        return !blob.table.blob || (head.look_up(blob.table, array, rows) &&
-                                    feed(extractor, blob.table.blob, as_mat(rows, blob.batch_axis, false)));
+        return !blob.table.blob || feed(extractor, blob.table.blob, as_mat(head.rows_of(blob.table, array), blob.batch_axis, false));
     }
 
     bool feed(ncnn::Extractor& extractor, const std::string& blob, const ncnn::Mat& mat) const {
@@ -274,20 +374,36 @@ private:
         void operator()(FILE* open) const { std::fclose(open); }
     };
 
+    typedef std::unique_ptr<FILE, Closer> File;
+
     std::string& error;
-    std::unique_ptr<FILE, Closer> file;
+    CheckingReader::Parts kept;  // of a file, so that a later export to it changes nothing here
     const unsigned char* memory = nullptr;
     bool is_loaded = false;
 
-    void start(const ncnn::Option& options) {
+    bool start(std::string layers, const ncnn::Option& options) {
         net.clear();
         net.opt = options;
-        file.reset();
-        is_loaded = false;
+        kept.clear();
+        memory = nullptr;
+        if (ncnn_date() < spec.oldest_ncnn)
+            return fail(spec.param + " needs ncnn " + std::to_string(spec.oldest_ncnn) + " or later, not " NCNN_VERSION_STRING);
+        // Git and editors may change a text's line endings, or put a byte order mark before it.
+        if (!layers.compare(0, 3, "\xEF\xBB\xBF")) layers.erase(0, 3);
+        layers.erase(std::remove(layers.begin(), layers.end(), '\r'), layers.end());
+        Digest digest;
+        digest.add(layers.data(), layers.size());
+        if (!matches(spec.param, digest, spec.param_digest)) return false;
+        return !net.load_param_mem(layers.c_str()) || fail("ncnn could not load " + spec.param);
     }
 
-    bool has_size(size_t size) const {
-        return size == spec.bin_size || fail(spec.bin + " is cut off, or from another export than this header");
+    static int ncnn_date() {
+        const std::string version = NCNN_VERSION_STRING;
+        return std::atoi(version.substr(version.rfind('.') + 1).c_str());
+    }
+
+    bool matches(const std::string& name, Digest& found, const std::string& wanted) const {
+        return found.text() == wanted || fail(name + " is cut off, damaged, or from another export than this header");
     }
 
     bool check(const Blob& blob, const Floats& array, const Sizes& sizes) const {
@@ -297,44 +413,39 @@ private:
             return fail(blob.name + " does not have as many values as " + text_of(array.shape) + " holds");
         if (blob.most != HUGE_VAL)
             for (float value : array.values)
-                if (value < blob.least || value > blob.most)
+                if (!is_finite(value) || value < blob.least || value > blob.most)
                     return fail(blob.name + " must lie within " + text_of(Sizes{blob.least, blob.most}));
         return true;
     }
 
     // Values of 1, 2 or 4 bytes, from the `first` after `offset`. An offset of -1 gives ones.
-    bool stored(long offset, size_t first, int bytes, std::vector<float>& values) {
+    void stored(int64_t offset, size_t first, int bytes, std::vector<float>& values) const {
         std::fill(values.begin(), values.end(), 1.f);
-        if (offset < 0) return true;
-        std::vector<unsigned char> raw(values.size() * bytes);
-        offset += long(first * bytes);
-        if (!file) std::memcpy(raw.data(), memory + offset, raw.size());
-        else if (std::fseek(file.get(), offset, SEEK_SET) || !std::fread(raw.data(), raw.size(), 1, file.get()))
-            return fail("cannot read " + spec.bin);
+        if (offset < 0) return;
+        const unsigned char* raw = (memory ? memory + offset : kept.at(offset).data()) + first * bytes;
         for (size_t i = 0; i < values.size(); i++) {
             if (bytes == 1) values[i] = static_cast<signed char>(raw[i]);
             else if (bytes == 2) values[i] = ncnn::float16_to_float32(uint16_t(raw[2 * i] | raw[2 * i + 1] << 8));
             else std::memcpy(&values[i], &raw[4 * i], 4);
         }
-        return true;
     }
 
-    bool look_up(const Table& table, const Floats& ids, Floats& rows) {
+    Floats rows_of(const Table& table, const Floats& ids) const {
         const int block = table.block ? table.block : table.width;
-        std::vector<float> row(table.width), columns(row), scales((table.width + block - 1) / block), factor(1);
+        std::vector<float> row(table.width), columns(row), scales(table.blocks()), factor(1);
+        Floats rows;
         rows.shape = ids.shape;
         rows.shape.push_back(table.width);
-        if (!stored(table.column_factors, 0, 4, columns)) return false;
+        stored(table.column_factors, 0, 4, columns);
         for (float value : ids.values) {
             const size_t id = size_t(value);
-            if (!stored(table.offset, id * table.width, table.value_bytes, row) ||
-                !stored(table.scales, table.block ? id * scales.size() : 0, 4, scales) ||
-                !stored(table.row_factors, id, 4, factor))
-                return false;
+            stored(table.offset, id * table.width, table.value_bytes, row);
+            stored(table.scales, table.block ? id * scales.size() : 0, 4, scales);
+            stored(table.row_factors, id, 4, factor);
             for (int i = 0; i < table.width; i++)
                 rows.values.push_back(row[i] / scales[i / block] * factor[0] * columns[i]);
         }
-        return true;
+        return rows;
     }
 };
 
@@ -382,6 +493,9 @@ protected:
         std::vector<const Floats*> given;
         size_t next = 0;
         for (const Blob& blob : graph.spec.inputs) given.push_back(blob.role == Role::Own ? own[next++] : nullptr);
+        Floats zeros;
+        for (size_t i = 0; i < given.size(); i++)
+            if (graph.spec.inputs[i].is_optional && given[i]->shape.empty()) given[i] = &(zeros = Floats(own[0]->shape));
         Sizes sizes;
         if (!graph.check(given, sizes)) return false;
 

@@ -42,6 +42,19 @@ class Decoder(nn.Module):
             early, self.call_model(ids[:, -1:], **options, use_cache=True)[self.keyword]
         )
 
+    @property
+    def reads_one_token(self) -> bool:
+        """Recurrent layers take another path for one token, and the steps must have that one."""
+        return bool(self.form and self.form.state)
+
+    def arguments(self, ids: Tensor, earlier: int, tensors: Tensors) -> Tensors:
+        arguments = {"input_ids": ids}
+        if self.takes_positions:
+            arguments["position_ids"] = torch.arange(earlier, earlier + ids.shape[1])[None]
+        if self.form and self.form.growing:  # first, so that the graph reads the length off it
+            arguments["seen"] = torch.zeros(1, earlier + 1)
+        return arguments | tensors
+
     def call_model(self, ids: Tensor, **options: Any) -> Any:
         name = "decoder_input_ids" if self._is_seq2seq else "input_ids"
         return self.model(**{name: ids}, **options, return_dict=True)

@@ -1,6 +1,8 @@
 """A model that generates, as its entry points, with the texts that prove them together."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +21,10 @@ from patcher.runtime.manifest import CACHE, ENCODED, LENGTH, POSITIONS, STATE, M
 from patcher.sources.subject import Subject
 from patcher.tasks.entry_point import EntryPoint
 from patcher.tasks.generate.cache import Tensors
-from patcher.tasks.generate.settings import context_of
+from patcher.tasks.generate.probes import with_habits
+from patcher.tasks.generate.settings import context_of, generation_settings
 from patcher.tasks.generate.steps import HIDDEN, NEXT, Decoder, Encoder, next_cache
+from patcher.verify.fresh import Spread, draw
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial
 
@@ -30,7 +34,7 @@ DECODER, ENCODER = "decoder", "encoder"
 _CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4), (7, 9)
 _STEPS = 24  # ncnn's first allocation holds 16 tokens
 _LONG_PROMPT, _STEPS_AFTER_LONG = 150, 8  # more than the loader reads in one call
-_MADE_UP_TEXTS = 8
+_MADE_UP_TEXTS, _FIRST_TOKENS = 8, 8
 _SAME_LOGITS = 1e-4  # of the largest
 _WIDEST_WINDOW = 8192  # that a prompt is made to outgrow
 
@@ -54,13 +58,16 @@ class Generating:
         self.decoder = self._running(Decoder, self.model, self._ids(4), source)
         self.context = context_of(self.model.config)
         form = self.decoder.form
-        # Recurrent layers take another path for one token, and the steps must have that one.
-        self.reads_one_token = bool(form and form.state)
+        self.described = generation_settings(self.model)
+        if self.context and (steady := self._steady_length(self.context)) < self.context:
+            self.context = steady
+        self.described["context"] = self.context
         limit = min(self.context or _WIDEST_WINDOW * 2, _WIDEST_WINDOW * 2) - _STEPS_AFTER_LONG
         windows = [n for n in (form.windows if form else ()) if n <= min(_WIDEST_WINDOW, limit)]
         self._window, self._longest = max(windows, default=0), limit
         if not self.decoder.keyword and model.generation_config.use_cache is not False:
             self._require_the_same_without_a_cache(source)
+        with_habits(self.described, self.decoder, source, self._ids(5), self._running)
         if not form:
             message = "there is no cache, so each step reads the whole text again"
             why = self.decoder.why_no_cache
@@ -121,7 +128,7 @@ class Generating:
     def made_up_inputs(self) -> list[Tensors]:
         """For want of calibration data. A decoder is given what it writes itself."""
         if self._sources:
-            return self._sources * _MADE_UP_TEXTS
+            return [self._like(self._sources[0]) for _ in range(_MADE_UP_TEXTS)]
         trials = (
             self._running(self._text, self._ids(2), min(_STEPS, self._longest), {})
             for _ in range(_MADE_UP_TEXTS)
@@ -147,12 +154,44 @@ class Generating:
             encoded = self._running(Encoder(self.decoder), **text.source) if text.source else {}
             cache, pieces = (
                 form.empty() if form else {},
-                text.ids.split(1, 1) if self.reads_one_token else [text.ids],
+                text.ids.split(1, 1) if self.decoder.reads_one_token else [text.ids],
             )
             for earlier, piece in enumerate(pieces[:_STEPS]):
-                yield (arguments := self.arguments(piece, earlier, cache | encoded))
-                if self.reads_one_token:
+                yield (arguments := self.decoder.arguments(piece, earlier, cache | encoded))
+                if self.decoder.reads_one_token:
                     cache = next_cache(self._running(self.decoder, **arguments))
+
+    def _like(self, source: Tensors) -> Tensors:
+        return {
+            name: draw(x, x.shape, self._vocabulary, Spread.WIDE, self._rng)
+            if x.is_floating_point()
+            else self._ids(x.shape[1])
+            for name, x in source.items()
+        }
+
+    def _steady_length(self, longest: int) -> int:
+        """Some rotary positions change for every token once the text is long, which a cache and a
+        prompt that is read in pieces cannot follow. This is the length before that."""
+        if not self.decoder.takes_positions or longest <= _FIRST_TOKENS:
+            return longest
+        ids = self._ids(_FIRST_TOKENS + 1)
+
+        def first_logits(length: int) -> Tensor:
+            positions = torch.tensor([[*range(_FIRST_TOKENS), length - 1]])
+            options = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+            return self._running(self.decoder.call_model, ids, **options).logits[0, :-1]
+
+        def has_changed(length: int) -> bool:
+            with suppress(ExportError):  # the graph itself bounds a table of positions
+                gaps = first_logits(length) - short
+                return bool(gaps.abs().max() > _SAME_LOGITS * short.abs().max())
+            return False
+
+        short, lengths = first_logits(_FIRST_TOKENS + 1), range(_FIRST_TOKENS + 1, longest + 1)
+        # A model that is not causal has no cache, and reads its whole text at once.
+        if not (self.decoder.form and has_changed(longest)):
+            return longest
+        return _FIRST_TOKENS + bisect_left(lengths, True, key=has_changed)
 
     def _require_the_same_without_a_cache(self, source: Tensors) -> None:
         """`generate` may count on a cache that the model does not keep, and drop earlier text."""
@@ -191,24 +230,16 @@ class Generating:
     def _example(self, earlier: int, new: int, encoded: Tensors) -> Tensors:
         """The decoder's arguments, with a cache that it has filled itself."""
         if not (form := self.decoder.form):
-            return self.arguments(self._ids(earlier + new), 0, encoded)
+            return self.decoder.arguments(self._ids(earlier + new), 0, encoded)
         cache, real = form.empty(), min(earlier, _CALLS[1][0])
         for place, token in enumerate(self._ids(real).split(1, 1) if real else ()):
-            arguments = self.arguments(token, place, cache | encoded)
+            arguments = self.decoder.arguments(token, place, cache | encoded)
             cache = next_cache(self._running(self.decoder, **arguments))
         places = torch.arange(earlier + 1) % (real + 1)
         cache |= {path: cache[path].index_select(-2, places) for path in form.growing}
-        return self.arguments(
-            self._ids(1 if self.reads_one_token else new), earlier, cache | encoded
+        return self.decoder.arguments(
+            self._ids(1 if self.decoder.reads_one_token else new), earlier, cache | encoded
         )
-
-    def arguments(self, ids: Tensor, earlier: int, tensors: Tensors) -> Tensors:
-        arguments, form = {"input_ids": ids}, self.decoder.form
-        if self.decoder.takes_positions:
-            arguments["position_ids"] = torch.arange(earlier, earlier + ids.shape[1])[None]
-        if form and form.growing:  # first, so that the graph reads the length off this one
-            arguments["seen"] = torch.zeros(1, earlier + 1)
-        return arguments | tensors
 
     def _sources_in(self, subject: Subject) -> list[Tensors]:
         name = self.model.main_input_name

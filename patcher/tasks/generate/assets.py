@@ -1,0 +1,100 @@
+"""A generator's tokenizer and feature settings. Each is compared with transformers' on probes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from patcher.errors import PatcherError, summarize
+from patcher.report.findings import Finding
+from patcher.runtime.audio import LogMel
+from patcher.runtime.text import Tokenizer
+from patcher.sources.media import hub_part
+
+_TEXTS = (
+    "A sample, with 2 commas",
+    " It 's odd , is n't it ?  Two  spaces,\ta tab\nand 1,234.5 lines.\n",
+    "Größe, naïve, 東京 and \N{GRINNING FACE}",
+)
+_CONVERSATION = [
+    {"role": role, "content": text}
+    for role, text in zip(("user", "assistant", "user"), _TEXTS, strict=True)
+]
+_FEATURE_TOLERANCE = 1e-3
+
+
+def save_tokenizer(model: Any, path: Path) -> tuple[dict[str, Any], list[Finding]]:
+    """Writes `path` if the model came with a tokenizer. The result is for the manifest."""
+    if not model.name_or_path:
+        return {"chat": {}}, []
+    try:
+        own = hub_part(model, "AutoTokenizer")
+        ids = [own(text).input_ids for text in _TEXTS]  # which also clears any stored padding
+        if own.decode(ids[0], skip_special_tokens=True).strip() == "":
+            raise PatcherError("it has no vocabulary")
+        chat = {"template": own.get_chat_template()} if own.chat_template else {}
+        chat |= {"tokens": own.special_tokens_map} if chat else {}
+        path.write_text(own.backend_tokenizer.to_str(), encoding="utf-8")
+        text = _decoding_of(own, ids)
+        _require_the_same(own, Tokenizer(path, chat, text), ids)
+    except Exception as error:
+        path.unlink(missing_ok=True)
+        message = "no tokenizer was written, so the files take and give only ids"
+        return {"chat": {}}, [Finding("no-tokenizer", message, "warning", why=summarize(error))]
+    return {"chat": chat, "text": text}, []
+
+
+def _decoding_of(own: Any, probes: list[list[int]]) -> dict[str, Any]:
+    """What transformers does to a text after the tokenizers library has made it."""
+    backend = own.backend_tokenizer
+
+    def differs(ids: list[int]) -> bool:
+        return own.decode(ids, skip_special_tokens=True) != backend.decode(ids)
+
+    added = backend.get_added_tokens_decoder()
+    hidden = [n for n in added if differs([n]) and not own.decode([n], skip_special_tokens=True)]
+    return {"hidden": hidden, "cleans_up": any(map(differs, probes))}
+
+
+def _require_the_same(own: Any, ours: Tokenizer, probes: list[list[int]]) -> None:
+    for text, ids in zip(_TEXTS, probes, strict=True):
+        if ours.prompt(text, use_template=False) != ids:
+            raise PatcherError(f"by itself, it reads {text!r} otherwise than transformers does")
+        if "".join(ours.pieces(ids)) != own.decode(ids, skip_special_tokens=True):
+            raise PatcherError(f"by itself, it writes {text!r} otherwise than transformers does")
+    for messages in (_CONVERSATION[:1], _CONVERSATION) if own.chat_template else ():
+        wanted = own.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        if ours.prompt(messages) != wanted:
+            raise PatcherError("its chat template gives other ids than it does in transformers")
+
+
+def save_features(model: Any, path: Path) -> list[Finding]:
+    """Writes `path` for a model that takes Whisper's log-mel features."""
+    from transformers import WhisperFeatureExtractor
+
+    if not (model.name_or_path and hasattr(model.config, "num_mel_bins")):
+        return []
+    try:
+        stored, _ = WhisperFeatureExtractor.get_feature_extractor_dict(
+            model.name_or_path, revision=getattr(model, "hub_revision", None)
+        )
+        if (kind := stored.get("feature_extractor_type")) != WhisperFeatureExtractor.__name__:
+            raise PatcherError(f"the loader has no {kind}")
+        path.write_bytes(_feature_settings(WhisperFeatureExtractor.from_dict(stored)))
+    except (OSError, PatcherError) as error:
+        message = "no feature settings were written, so the files take features and not sound"
+        return [Finding("no-tokenizer", message, "warning", why=summarize(error))]
+    return []
+
+
+def _feature_settings(own: Any) -> bytes:
+    keys = "sampling_rate", "n_fft", "hop_length", "n_samples"
+    settings = {key: getattr(own, key) for key in keys}
+    content = json.dumps({**settings, "mel_filters": np.asarray(own.mel_filters).T.tolist()})
+    sound = np.random.default_rng(0).normal(0, 0.1, own.n_samples // 3).astype(np.float32)
+    (ours,) = LogMel(content.encode()).windows(sound)
+    wanted = own(sound, sampling_rate=own.sampling_rate, return_tensors="np").input_features
+    if ours.shape != wanted.shape or np.abs(ours - wanted).max() > _FEATURE_TOLERANCE:
+        raise PatcherError("the loader's features differ from those of the model's extractor")
+    return content.encode()

@@ -1,0 +1,152 @@
+"""Compares the loader's way of generating with the model's own `generate`, on a few prompts.
+
+Both get their logits from PyTorch, so whatever differs is a setting or a habit of the library,
+whether or not we have heard of it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patcher.errors import ExportError, UsageError
+from patcher.report.findings import Finding
+from patcher.runtime.generation import Generator
+from patcher.runtime.manifest import Blob, Manifest
+from patcher.runtime.sampling import Settings, candidates, scores_of
+from patcher.tasks.generate.cache import Tensors
+from patcher.tasks.generate.steps import Decoder, Encoder, next_cache
+
+_STEPS = 4
+_SAME_SCORES = 2e-3  # of the largest
+_SAME_CHANCES = 0.02  # in all
+
+
+class TorchReader:
+    """The functions that are exported, called as the loader calls their graphs."""
+
+    def __init__(self, decoder: Decoder, source: Tensors, seen: list[np.ndarray]) -> None:
+        self._decoder, self._seen, self._text = decoder, seen, list[int]()
+        self._encoded = Encoder(decoder)(**source) if source else {}
+        self._cache = decoder.form.empty() if decoder.form else {}
+
+    def feed(self, ids: Sequence[int]) -> np.ndarray:
+        decoder = self._decoder
+        for piece in [[x] for x in ids] if decoder.reads_one_token else [list(ids)]:
+            earlier = len(self._text) if decoder.form else 0
+            self._text += piece
+            new = torch.tensor([self._text[earlier:]])
+            outputs = decoder(**decoder.arguments(new, earlier, self._cache | self._encoded))
+            self._cache = next_cache(outputs)
+        self._seen.append(outputs["logits"][0].numpy())
+        return self._seen[-1]
+
+
+def with_habits(
+    described: dict[str, Any], decoder: Decoder, source: Tensors, ids: Tensor, run: Callable
+) -> dict[str, Any]:
+    """Adds what the probes show of padding and prompts. `run` calls a function of the model's."""
+    name, settings = decoder.model.main_input_name, Settings.of(described["settings"])
+    plain = source or {"input_ids": ids}
+    if name == "input_ids":
+        plain = {**plain, "attention_mask": torch.ones_like(plain[name])}
+
+    def choose(key: str, values: Sequence[bool], inputs: Tensors) -> bool:
+        wanted = run(_own_steps, decoder.model, inputs)
+        for value in values:
+            if not run(_difference, {**described, key: value}, decoder, inputs, wanted):
+                described[key] = value
+                return True
+        return False
+
+    wanted = run(_own_steps, decoder.model, plain)
+    difference = run(_difference, described, decoder, plain, wanted)
+    if not difference and settings.do_sample and "speech" not in described:
+        difference = run(_sampling_difference, decoder.model, plain, wanted[0][1], settings)
+    prompted = {**plain, "decoder_input_ids": ids[:, :2]}
+    if source and not (difference or choose("takes_whole_prompt", (False, True), prompted)):
+        difference = "a prompt for the decoder is read otherwise"
+    if difference:
+        message = f"the loader's text would not be that of the model's own `generate`: {difference}"
+        why = "the generation config has a setting, or the model a habit, that the loader lacks"
+        raise ExportError([Finding("generation-setting", message, why=why)])
+    if name == "input_ids":
+        sides, padding = (0, 3) if source else (3, 0), settings.pad_token_id
+        padded = {
+            key: torch.nn.functional.pad(x, sides, value=padding or 0 if key == name else 0)
+            for key, x in plain.items()
+        }
+        described["ignores_padding"] = choose("ignores_padding", (True,), padded)
+        if padding is not None and not choose("finds_padding", (False, True), {name: padded[name]}):
+            described |= {"finds_padding": True, "ignores_padding": False}
+    return described
+
+
+def _own_steps(model: Any, inputs: Tensors) -> list[tuple[list[int], np.ndarray]]:
+    """At each step, the text so far and the scores of the next token."""
+    steps = []
+
+    def note(text: Tensor, scores: Tensor) -> Tensor:
+        steps.append((text[0].tolist(), scores[0].numpy().copy()))
+        return scores
+
+    model.generate(**inputs, max_new_tokens=_STEPS, do_sample=False, logits_processor=[note])
+    return steps[:_STEPS]
+
+
+def _difference(
+    described: dict[str, Any],
+    decoder: Decoder,
+    inputs: Tensors,
+    wanted: list[tuple[list[int], np.ndarray]],
+) -> str:
+    name, seen = decoder.model.main_input_name, list[np.ndarray]()
+    given = {key: x.numpy() for key, x in inputs.items()}
+    first = given.pop(name)
+    blob = Blob(name, "", list(first.shape), "", first.dtype.name, None)
+    manifest = Manifest("", "", [blob], [], generation=described)
+
+    def reader(source: np.ndarray) -> TorchReader:
+        is_read = decoder.model.config.is_encoder_decoder
+        return TorchReader(decoder, {name: torch.from_numpy(source)} if is_read else {}, seen)
+
+    try:
+        generator = Generator(manifest, reader, {}, np.random.default_rng(0))
+        (text,) = generator.generate(first, **given, max_new_tokens=_STEPS, do_sample=False)
+    except UsageError as error:
+        return str(error)
+    # Whisper reads its first token by itself, and its prompt is no part of its result.
+    is_speech = "speech" in described
+    seen = seen[is_speech and "decoder_input_ids" not in inputs :]
+    if len(seen) != len(wanted):
+        return f"it has {len(seen)} new tokens, and not {len(wanted)}"
+    if not is_speech and text.tolist()[:-1] != wanted[-1][0]:
+        return f"it starts with {text.tolist()[:-1]}, and not with {wanted[-1][0]}"
+    settings = Settings.of(described["settings"])
+    for step, (logits, (so_far, scores)) in enumerate(zip(seen, wanted, strict=True)):
+        ours = scores_of(logits, so_far, step, step == _STEPS - 1, settings)
+        if not _are_alike(ours, scores):
+            return f"the scores differ at new token {step + 1}"
+    return ""
+
+
+def _are_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """A shift of all the scores changes no choice."""
+    a, b = (np.where(x > -1e30, x - x.max(), -np.inf) for x in (ours, theirs))
+    largest = max(np.abs(x[x > -1e30]).max(initial=0) for x in (ours, theirs))
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=_SAME_SCORES * largest)
+
+
+def _sampling_difference(
+    model: Any, inputs: Tensors, scores: np.ndarray, settings: Settings
+) -> str:
+    """`scores` are those of the first new token, before sampling narrows them."""
+    options = {"max_new_tokens": _STEPS, "output_scores": True, "return_dict_in_generate": True}
+    gaps = model.generate(**inputs, **options).scores[0][0].double().softmax(-1).numpy()
+    tokens, chances = candidates(scores, settings)
+    gaps[tokens] -= chances
+    # Equal scores at the edge of the top k or top p may be cut off on one side alone.
+    is_same = np.abs(gaps).sum() <= _SAME_CHANCES + 2 * chances[-1] * (chances.size < scores.size)
+    return "" if is_same else "it samples with other chances"

@@ -1,0 +1,50 @@
+"""Runs every case on emulated ARM and on x86. Exits with 1 if one differs that no known fault
+explains, or if a fault's workaround does not make it right."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from kernels.cases import FAMILIES, Case
+from kernels.comparing import differences, emulated, net_of
+from patcher.net.faults import avoid_faults, faults_in
+from patcher.toolchain.process import Python
+
+# Without fp16 arithmetic; with it and 8-bit dot products; and with every extension that qemu has.
+CPUS = "cortex-a53", "cortex-a76", "max"
+
+
+def unexplained(cases: Sequence[Case], arm: Python, known: Counter) -> list[str]:
+    """`known` counts the cases that a fault explains, by its effect."""
+    problems, avoidable = [], []
+    for case, precision, how in differences(cases, arm, ("fp32", "fp16")):
+        faults = [fault for _, fault in faults_in(net_of(case), {})]
+        known.update(fault.effect for fault in faults)
+        if not faults:
+            problems.append(f"{case}, in {precision}: {how}")
+        elif all(fault.avoided for fault in faults):
+            avoidable.append(case)
+    left = differences(avoidable, arm, ("fp16",), lambda net: avoid_faults(net, {}))
+    return problems + [f"{case}, with the workaround: {how}" for case, _, how in left]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="append", help=f"by default, {', '.join(CPUS)}")
+    parser.add_argument("--family", action="append", choices=[x.__name__ for x in FAMILIES])
+    options, problems = parser.parse_args(), []
+    for cpu in options.cpu or CPUS:
+        if not (arm := emulated(cpu)):
+            parser.error("run `pnnx-patcher setup-arm` first")
+        for family in (x for x in FAMILIES if x.__name__ in (options.family or [x.__name__])):
+            cases, known = list(family()), Counter()
+            problems += (found := unexplained(cases, arm, known))
+            print(f"{cpu} {family.__name__}: {len(cases)} cases, {len(found)} unexplained")
+            lines = [f"{count} runs differ, as ncnn {effect}" for effect, count in known.items()]
+            print(*(f"  {line}\n" for line in lines + found), sep="", end="", flush=True)
+    return int(bool(problems))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
