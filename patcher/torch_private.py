@@ -21,7 +21,7 @@ from torch.jit._serialization import load as load_trace
 from torch.jit._trace import trace as stock_trace
 from torch.jit._trace import trace_module as stock_trace_module
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy import printers
@@ -63,6 +63,43 @@ def whole_operators() -> Iterator[None]:
     """
     with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """An interrupt can land between entering a mode and the `try` that would leave it."""
+    state = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        try:
+            yield
+        finally:
+            while torch._C._len_torch_dispatch_stack() > state[0]:
+                mode = _get_current_dispatch_mode()
+                mode.__exit__(None, None, None)  # type: ignore[union-attr]
+            while torch._C._len_torch_function_stack() > state[1]:
+                torch._C._pop_torch_function_stack()
+
+
+def assert_in_graph(holds: torch.Tensor, message: str) -> None:
+    """A trace keeps a call that gives nothing only if it prints or raises."""
+    if not (state := torch._C._get_tracing_state()):
+        return torch._assert_async(holds, message)
+    if torch.onnx.is_in_onnx_export():
+        return None
+    graph = state.graph()
+    check = torch._C.parse_ir("""
+        graph(%holds : Tensor, %message : str):
+          %kind : str = prim::Constant[value="builtins.ValueError"]()
+          %is_true : bool = aten::Bool(%holds)
+          prim::If(%is_true)
+            block0():
+              -> ()
+            block1():
+              prim::RaiseException(%message, %kind)
+              -> ()
+          return (%holds)
+    """)
+    graph.insertGraph(check, [torch._C._get_value_trace(holds), graph.insertConstant(message)])
 
 
 def announce_export() -> AbstractContextManager[None]:

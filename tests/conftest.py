@@ -11,7 +11,7 @@ import judge
 import pytest
 import torch
 from case import Fn
-from kernels.cases import all_cases
+from kernel_sweep.cases import all_cases
 from round_trip import checked_round_trips
 from score import export_with_pnnx
 from typer.testing import CliRunner
@@ -78,7 +78,7 @@ def converts(tmp_path_factory):
             result = patcher.export(model, f"{stem}.pt", inputs, **{**DEFAULTS, **options})
         converted = Converted(model, stem, result)
         converted.assert_matches(*inputs, fp16=options.get("fp16", False))
-        assert swept.issuperset(converted.layers), "add the new kind to scripts/kernels/cases.py"
+        assert swept.issuperset(converted.layers), "add the new kind to the kernel sweep"
         return converted
 
     return convert

@@ -13,13 +13,17 @@ MORE = [(seed, seed % 2 == 0, False) for seed in range(3, 40)]
 
 @pytest.mark.parametrize(
     ("seed", "dynamic", "fp16"),
-    [*QUICK, *(pytest.param(*each, marks=pytest.mark.sweep) for each in MORE)],
+    [
+        *QUICK,
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in MORE[::5]),
+        *(pytest.param(*each, marks=pytest.mark.sweep) for each in MORE if each not in MORE[::5]),
+    ],
 )
 def test_a_random_program(seed, dynamic, fp16):
     program = generate(seed, dynamic)
     outcome = outcome_of(program, fp16)
     assert outcome.kind == RIGHT, f"{outcome.detail}\n{program}"
-    assert outcome.judged or seed > 2
+    assert outcome.judged, "no input was steady enough to compare; take another seed"
 
 
 def test_a_fault_beyond_the_examples_values_is_found(own_patches):

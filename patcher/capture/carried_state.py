@@ -27,6 +27,17 @@ class Cell:
     initial: Tensor | None  # None for zeros, which also stand in for a state made on first use
     grows: bool
     is_steady: bool  # a second call on the same input leaves it as it is
+    start: float | None = None  # of a Python float, in full precision
+    is_double: bool = False  # the model keeps more bits of it than ncnn can
+    step: float | None = None  # if set, the cell counts calls, and the model sees that many steps
+
+    def as_clock(self, step: float) -> "Cell":
+        """A sum of steps would drift in float32, where their count is exact."""
+        counts = [torch.ones_like(x, dtype=torch.int64) for x in self.examples]
+        return replace(self, step=step, examples=counts, initial=None)
+
+    def seen_by_model(self, carried: Tensor) -> Tensor:
+        return carried if self.step is None else carried * self.step + (self.start or 0)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,8 @@ class CarriedState:
 
     @contextmanager
     def around_call(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        given = {(c.attribute, c.place): x for c, x in zip(self.cells, inputs, strict=True)}
+        pairs = zip(self.cells, inputs, strict=True)
+        given = {(cell.attribute, cell.place): cell.seen_by_model(x) for cell, x in pairs}
         for attribute, value in self.warmed_up.items():
             leaves = [given.get((attribute, i), x) for i, x in enumerate(value.copy().leaves)]
             _assign(attribute, value.rebuilt(leaves))
@@ -57,7 +69,8 @@ class CarriedState:
         yield outputs
         for cell, before in zip(self.cells, inputs, strict=True):
             now = Value.of(getattr(cell.attribute.owner, cell.attribute.name))
-            outputs.append((before if cell.grows else _as_tensor(now.leaves[cell.place])).clone())
+            after = before if cell.grows else _as_tensor(now.leaves[cell.place])
+            outputs.append(after.clone() if cell.step is None else before + 1)
 
 
 def find_state(subject: Subject) -> CarriedState:
@@ -73,6 +86,9 @@ def find_state(subject: Subject) -> CarriedState:
             examples = [_as_tensor(values[1][attribute].leaves[place]) for values, *_ in runs]
             later = _like(new, old, place)
             initial = _like(start.get(attribute), old, place)
+            leaf, at_start = old.leaves[place], start.get(attribute, Value([]))
+            is_double = type(leaf) is float or getattr(leaf, "dtype", None) == torch.float64
+            is_clock = type(leaf) is float and initial is not None
             cells.append(
                 Cell(
                     attribute,
@@ -82,6 +98,8 @@ def find_state(subject: Subject) -> CarriedState:
                     initial if initial is not None and initial.any() else None,
                     grows=later is None,
                     is_steady=later is not None and torch.equal(later, examples[0]),
+                    start=float(at_start.leaves[place]) if is_clock else None,
+                    is_double=is_double,
                 )
             )
     return CarriedState(

@@ -4,7 +4,6 @@ A graph holds what an earlier call left behind as a constant, and a long delay h
 few trials.
 """
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from patcher.sources.structure import tensors_in
 from patcher.sources.subject import Subject
 from patcher.torch_private import DispatchMode, OpOverload
 
-_MOST_CALLS, _MOST_SECONDS = 300, 10
 _OVERWRITE = families("copy_ fill_ zero_ index_copy_ index_put_ scatter_")
 
 
@@ -51,15 +49,6 @@ class Leftovers(DispatchMode):
             if storage in self._earlier:
                 raise ExportError([_finding(self._earlier[storage] or Origin())])
         return result
-
-    def run_while_piling_up(self, inputs: Sequence[Tensor]) -> None:
-        """A list that grows may be a log, or a window that is read only once it is full."""
-        kept, deadline = 0, time.monotonic() + _MOST_SECONDS
-        while self._calls < _MOST_CALLS and time.monotonic() < deadline:
-            before, kept = kept, len({*self._current, *self._earlier})
-            if kept <= before:
-                return
-            self.run(inputs)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

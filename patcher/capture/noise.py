@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
 from patcher.counts.padded import COUNTS
+from patcher.graph.ir import map_leaves
 from patcher.runtime.manifest import NOISE
 from patcher.sources.extras import Extra
 from patcher.sources.subject import Subject
-from patcher.torch_private import DispatchMode, OpOverload
+from patcher.torch_private import DispatchMode, OpOverload, without_modes
 
 aten = torch.ops.aten
 
@@ -76,6 +78,7 @@ class Noise:
     """A draw that has no source gets zeros: it reaches no output."""
 
     sources: Mapping[int, Source]  # by the draw's number in a call
+    seeded: Collection[int] = ()  # the draws that are the same in every call
 
     @property
     def inputs(self) -> list[Extra]:
@@ -92,10 +95,10 @@ class Noise:
 
     @contextmanager
     def around_call(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        given, numbers = dict(zip(self.sources, inputs, strict=True)), count()
+        given = dict(zip(self.sources, inputs, strict=True))
 
-        def draw(distribution: str, shape: Shape) -> Tensor:
-            if (noise := given.get(number := next(numbers))) is None:
+        def draw(number: int, distribution: str, shape: Shape) -> Tensor:
+            if (noise := given.get(number)) is None:
                 return torch.zeros(shape)
             is_padded, counts = self.sources[number].is_padded, COUNTS.get()
             whole = shape if counts is None else map(counts.bound, shape)
@@ -104,32 +107,51 @@ class Noise:
                 raise ValueError(f"the noise has the shape {noise.shape}, not {shape}")
             return (noise[tuple(map(slice, shape))] if is_padded else noise).clone()
 
-        with _Drawing(draw):
+        with _Drawing(draw, self.seeded):
             yield []
 
 
 def find_noise(subject: Subject, padded: Mapping[int, Sequence[Shape]]) -> Noise:
     """`padded` has, by the number of a draw, its shape with the padding in each example."""
-    generator, runs = torch.Generator().manual_seed(0), list[list[tuple[str, Tensor]]]()
+    generator, seeded = torch.Generator().manual_seed(0), _seeded_draws(subject)
+    runs: list[dict[int, tuple[str, Tensor]]] = []
 
-    def draw(distribution: str, shape: Shape) -> Tensor:
+    def draw(number: int, distribution: str, shape: Shape) -> Tensor:
         sample = torch.randn if distribution == "normal" else torch.rand
-        whole = padded[len(runs[-1])][len(runs) - 1] if len(runs[-1]) in padded else shape
-        runs[-1].append((distribution, sample(whole, generator=generator)))
-        return runs[-1][-1][1][tuple(map(slice, shape))].clone()
+        whole = padded[number][len(runs) - 1] if number in padded else shape
+        runs[-1][number] = distribution, sample(whole, generator=generator)
+        return runs[-1][number][1][tuple(map(slice, shape))].clone()
 
     for example in subject.examples:
-        runs.append([])
-        with rolled_back(subject.root), _Drawing(draw):
+        runs.append({})
+        with rolled_back(subject.root), _Drawing(draw, seeded):
             run_reference(subject, example)
-    draws = enumerate(zip(*runs, strict=False))
-    return Noise({n: Source(each[0][0], [x for _, x in each], n in padded) for n, each in draws})
+    sources = {
+        number: Source(distribution, [run[number][1] for run in runs], number in padded)
+        for number, (distribution, _) in runs[0].items()
+        if all(number in run for run in runs)
+    }
+    return Noise(sources, seeded)
+
+
+def _seeded_draws(subject: Subject) -> set[int]:
+    """Those whose generator is in the same state in two calls, as the model seeds it each time."""
+    states = []
+    with rolled_back(subject.root):
+        for _ in range(2):
+            with _Drawing(None, ()) as drawing:
+                run_reference(subject, subject.examples[0])
+            states.append(drawing.states)
+    return {n for n, pair in enumerate(zip(*states, strict=False)) if torch.equal(*pair)}
 
 
 class _Drawing(DispatchMode):
-    def __init__(self, draw: Draw) -> None:
+    """With no `draw`, it only notes the state that each draw finds its generator in."""
+
+    def __init__(self, draw: Callable[..., Tensor] | None, seeded: Collection[int]) -> None:
         super().__init__()
-        self._draw = draw
+        self._draw, self._seeded, self._numbers = draw, seeded, count()
+        self.states: list[Tensor] = []
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -137,5 +159,23 @@ class _Drawing(DispatchMode):
         kwargs = kwargs or {}
         if (formula := _FORMULAS.get(op.overloadpacket)) is None or "out" in kwargs:
             return op(*args, **kwargs)
-        result = formula(self._draw, *args)
+        if self._draw is None:
+            self.states.append((kwargs.get("generator") or torch.default_generator).get_state())
+            return op(*args, **kwargs)
+        if (number := next(self._numbers)) in self._seeded:
+            return _as_constant(op, args, kwargs)
+        result = formula(partial(self._draw, number), *args)
         return result.to(kwargs["dtype"]) if kwargs.get("dtype") else result
+
+
+def _as_constant(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """A draw that reads a tensor's values stays as it is, and lowering refuses it."""
+    name, tensors = op.overloadpacket.__name__, [x for x in args if isinstance(x, Tensor)]
+    if len(tensors) > name.endswith(("_", "_like")):
+        return op(*args, **kwargs)
+    plain = map_leaves(torch.SymInt, int, args)
+    shapes = [[*map(int, x.shape)] for x in tensors]
+    with without_modes():
+        stand_ins = [torch.empty(shape, dtype=args[0].dtype) for shape in shapes]
+        values = op(*stand_ins, *plain[len(tensors) :], **kwargs)
+    return args[0].copy_(values) if name.endswith("_") else values

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,12 +20,17 @@ def modules_for(target: str, versions: str) -> list[str]:
     """`*.name` is for a file that projects copy, and so import under any package."""
     name = target.partition(":")[0]
     if name.startswith("*."):
-        ending, bare = name[1:], name[2:]
-        return [key for key in list(sys.modules) if key.endswith(ending) or key == bare]
+        return _ending_in(name[2:], len(sys.modules), next(reversed(sys.modules)))
     library = sys.modules.get(name.partition(".")[0])
     installed = getattr(library, "__version__", None)
     is_met = not (versions and installed) or SpecifierSet(versions).contains(installed, True)
     return [name] if library and is_met else []
+
+
+@lru_cache
+def _ending_in(name: str, *state_of_imports: object) -> list[str]:
+    """Every run of the model asks, so the answer is kept until a module comes or goes."""
+    return [key for key in list(sys.modules) if key.endswith(f".{name}") or key == name]
 
 
 def is_borrowed(module_name: str, path: str) -> bool:

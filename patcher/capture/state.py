@@ -23,6 +23,7 @@ from patcher.torch_private import (
     FakeTensor,
     OpOverload,
     keep_call_stacks,
+    modes_restored,
     storage_key,
 )
 
@@ -34,6 +35,7 @@ def borrowed(model: nn.Module) -> Iterator[list[Finding]]:
     """Puts the model in eval mode, in float32 and on the CPU, until the block ends."""
     with ExitStack() as undo:
         _remember(model, undo)
+        undo.enter_context(modes_restored())
         keep_call_stacks(model)
         findings = []
         if any(getattr(m, "training", False) and _depends_on_mode(m) for m in model.modules()):

@@ -1,24 +1,43 @@
-"""Notes every file that a model's code reads, and keeps one model's imports from the next."""
+"""Notes all that a model's code reads, and keeps one model's imports from the next."""
 
+import ast
 import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, wraps
+from dataclasses import dataclass, field
+from functools import cache, partial, wraps
 from importlib import import_module, invalidate_caches
 from importlib.machinery import SourceFileLoader
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from patcher.toolchain.systems import chdir
 
 # These open files in compiled code, where Python's audit hooks do not see it.
-_NATIVE_READERS = (("safetensors", "safe_open"), ("torch.jit", "load"), ("torch", "from_file"))
+_NATIVE_READERS = (
+    ("safetensors", "safe_open"), ("safetensors.torch", "safe_open"), ("torch.jit", "load"),
+    ("torch", "from_file"),
+)  # fmt: skip
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
+# Compiled packages that open files only through Python, or through the functions above.
+_WATCHED = {"numpy", "PIL", "safetensors", "torch", "torchvision", "yaml"}
+_UNSEEN_EVENTS = {"os.system", "socket.connect", "sqlite3.connect", "subprocess.Popen"}
 
-_recording: list[set[str]] = []
+
+@dataclass
+class Reads:
+    files: set[str] = field(default_factory=set)  # and folders that were listed
+    looked_for: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)  # of the environment
+    is_complete: bool = True  # false once the code may have read what we cannot see
+
+
+_recording: list[Reads] = []
 
 
 @cache
@@ -60,22 +79,42 @@ def isolated(root: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def recorded_reads() -> Iterator[set[str]]:
-    """Files that were read or looked for, folders that were listed, and all imported code."""
-    paths: set[str] = set()
+def recorded_reads() -> Iterator[Reads]:
+    """All imported code counts as read."""
+    reads, known = Reads(), set(sys.modules)
     _install_hook()
     with ExitStack() as undo:
         for module, name in _NATIVE_READERS:
             with suppress(ImportError, AttributeError):
                 owner = import_module(module)
-                _replace(owner, name, _noting(getattr(owner, name)), undo)
-        _recording.append(paths)
+                _replace(owner, name, _noting(getattr(owner, name), _note), undo)
+        environment: Any = type(os.environ)
+        get = _noting(environment.__getitem__, lambda key: reads.variables.add(str(key)), 1)
+        _replace(environment, "__getitem__", get, undo)
+        _replace(os, "stat", _noting(os.stat, partial(_note, only_looked_for=True)), undo)
+        _recording.append(reads)
         try:
-            yield paths
+            yield reads
         finally:
             _recording.pop()
-            paths.update(p for module in list(sys.modules.values()) for p in _places_of(module))
-            paths.update(str(Path(entry).absolute()) for entry in sys.path)
+    places = {name: _places_of(module) for name, module in list(sys.modules.items())}
+    reads.files.update(chain(*places.values()), (str(Path(x).absolute()) for x in sys.path))
+    compiled = {x.partition(".")[0] for x in places if "".join(places[x]).endswith((".so", ".pyd"))}
+    unwatched = compiled - _WATCHED - sys.stdlib_module_names
+    for path in chain(*(places[name] for name in places.keys() - known)):
+        if path.endswith(".py") and not (is_installed(path) or _is_ours(path)):
+            reads.is_complete &= not _may_read_unseen(Path(path), unwatched)
+
+
+def _may_read_unseen(source: Path, unwatched: set[str]) -> bool:
+    """Whether the user's file imports compiled code that may open files by itself."""
+    for node in ast.walk(ast.parse(source.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = getattr(node, "module", None)
+            names = [".".join(filter(None, (module, alias.name))) for alias in node.names]
+            if any(x.partition(".")[0] in unwatched or "torchvision.io" in x for x in names):
+                return True
+    return False
 
 
 def _is_ours(path: str) -> bool:
@@ -98,20 +137,22 @@ def _replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
     setattr(owner, name, value)
 
 
-def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
+def _noting(
+    function: Callable[..., Any], note: Callable[[Any], None], place: int = 0
+) -> Callable[..., Any]:
     @wraps(function)
     def read(*args: Any, **kwargs: Any) -> Any:
-        _note(next(iter((*args, *kwargs.values())), None))
+        note(next(iter((*args, *kwargs.values())[place:]), None))
         return function(*args, **kwargs)
 
     return read
 
 
-def _note(path: Any) -> None:
+def _note(path: Any, only_looked_for: bool = False) -> None:
     if _recording and isinstance(path, str | bytes | os.PathLike):
-        name = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+        name, reads = os.path.abspath(os.fsdecode(path)), _recording[-1]  # noqa: PTH100
         if not (name.startswith(_NOT_FILES) or name.endswith(".pyc")):
-            _recording[-1].add(name)
+            (reads.looked_for if only_looked_for else reads.files).add(name)
 
 
 @cache
@@ -120,5 +161,16 @@ def _install_hook() -> None:
         is_read = event == "open" and not args[2] & (os.O_WRONLY | os.O_CREAT)
         if is_read or event in ("os.listdir", "os.scandir"):
             _note(args[0])
+        elif event in _UNSEEN_EVENTS and _recording and not _is_importing():
+            _recording[-1].is_complete = False
 
     sys.addaudithook(hook)
+
+
+def _is_importing() -> bool:
+    """Whether a library is being imported. Some run programs then, to look at the machine."""
+    frames = (
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
+    )
+    innermost = next((x for x in frames if x.f_globals["__name__"] != "__main__"), None)
+    return bool(innermost and is_installed(innermost.f_code.co_filename))

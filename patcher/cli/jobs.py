@@ -67,9 +67,10 @@ def cached_check(job: Job) -> Report:
     job.spec.on_step("Loading the model")
     from patcher.cli.work import check_job
 
-    with recorded_reads() as paths:
+    with recorded_reads() as reads:
         report = reported(check_job, job)
     # A mismatch names saved files, and a crash may not come again.
-    if not runs_on_a_device and not any(f.log or f.stage for f in report.findings):
-        cache.write(report, paths)
+    is_repeatable = reads.is_complete and not any(f.log or f.stage for f in report.findings)
+    if is_repeatable and not runs_on_a_device:
+        cache.write(report, reads)
     return report

@@ -1,6 +1,6 @@
 """Layers that a release of ncnn computes wrongly on some CPU, and the pass that avoids them.
 
-`scripts/kernels/run` finds such faults, and `docs/ncnn-faults.md` describes each one.
+`scripts/kernel_sweep/run` finds such faults, and `docs/ncnn-faults.md` describes each one.
 """
 
 from collections.abc import Callable, Iterator

@@ -16,7 +16,7 @@ from patcher.graph.recorder import Args, Kwargs
 from patcher.lowering.operators import Lowerer, unconverted
 from patcher.lowering.rules import load_rules
 from patcher.lowering.special_values import poles_handled
-from patcher.onnx.scan import scan_dtype, scan_operands, uses_softplus
+from patcher.onnx.scan import scan_dtype, scan_operands, splice, uses_softplus
 from patcher.onnx.writer import to_onnx
 from patcher.report.findings import Finding, Origin
 from patcher.scans.selective import selective_scan
@@ -81,6 +81,29 @@ class PartMaker:
         ranges = valid_sizes(captured, program, subject.examples).ranges.values()
         model = to_onnx(program, subject.examples[0], self.opset, self.scratch)
         return Part(model.graph, fed, min((most for _, most in ranges if most), default=None))
+
+
+def fail_beyond(scan: ir.Node, longest: int) -> list[ir.Node]:
+    """Makes the scan's result depend on an index that is out of range at a greater length."""
+    text = f"""
+        <ir_version: 8, opset_import: ["": 11]>
+        check (u) => (same) {{
+            sizes = Shape(u)
+            last = Constant<value = int64 {{2}}>()
+            length = Gather(sizes, last)
+            limit = Constant<value = int64 {{{longest + 1}}}>()
+            excess = Div(length, limit)
+            only = Constant<value = int64[1] {{0}}>()
+            scan_is_longer_than_{longest} = Gather(only, excess)
+            checked = Add(sizes, scan_is_longer_than_{longest})
+            same = Reshape(u, checked)
+        }}
+    """
+    stand_in = ir.node("Identity", [scan.inputs[0]], name=f"{scan.name}/length")
+    stand_in.outputs[0].name = f"{scan.outputs[0].name}/checked"
+    scan.prepend(stand_in)
+    scan.replace_input_with(0, stand_in.outputs[0])
+    return splice(stand_in, ir.from_onnx_text(text).graph, stand_in.inputs)
 
 
 def constant_of(value: ir.Value) -> Any:

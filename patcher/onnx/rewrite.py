@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 from patcher.errors import UsageError
 from patcher.onnx.files import Session, scans_in
 from patcher.onnx.model import OnnxModel
-from patcher.onnx.parts import Part, PartMaker, constant_of
+from patcher.onnx.parts import Part, PartMaker, constant_of, fail_beyond
 from patcher.onnx.runner import OnnxRunner, data_file, save_onnx
 from patcher.onnx.scan import SCAN, scan_dtype, scan_operands, splice
 from patcher.report.findings import Finding, Origin, merge_repeats
@@ -85,7 +85,12 @@ def rewrite_onnx(
                 part = (
                     _stub(node) if scans.stub else maker.scan(node, scans.method, scans.chunk_size)
                 )
-            added += splice(node, part.graph, part.operands)
+            operands = part.operands
+            if part.longest and node.op_type != "Einsum":
+                unchecked = node.inputs[0]
+                added += fail_beyond(node, part.longest)
+                operands = [node.inputs[0] if x is unchecked else x for x in operands]
+            added += splice(node, part.graph, operands)
             bounds += [part.longest] if part.longest else []
     _tidy(model)
     einsums = sum(node.op_type == "Einsum" for node in nodes)
@@ -192,6 +197,6 @@ def _marks(
     if scans.stub and any(node.op_type == SCAN[1] for node in nodes):
         notes[STUB_KEY] = "scan-stubbed", "the scans are identities: this file is for timing only"
     if bounds:
-        notes[LONGEST_KEY] = "scan-length", f"the scans are right up to a length of {min(bounds)}"
+        notes[LONGEST_KEY] = "scan-length", f"the scans fail beyond a length of {min(bounds)}"
     model.metadata_props.update({key: message for key, (_, message) in notes.items()})
     return [Finding(code, message, "warning") for code, message in notes.values()]

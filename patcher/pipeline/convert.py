@@ -16,7 +16,7 @@ from patcher.pipeline.generating import bundle_generator
 from patcher.pipeline.model_targets import check_targets_and_write_onnx
 from patcher.pipeline.precision import choose_precision, stock_fp16_findings
 from patcher.pipeline.preparing import Lowered, Prepared, capture_and_lower, prove_in_torch
-from patcher.pipeline.proving import prove, proved_sizes
+from patcher.pipeline.proving import prove, prove_state, proved_sizes
 from patcher.pipeline.quantized_files import (
     check_calibration,
     quantization_of,
@@ -36,11 +36,9 @@ from patcher.tasks.forward import entry_points
 from patcher.tasks.generate.task import Generating
 from patcher.toolchain.emit import avoid_faults_in_trace, trace_program
 from patcher.toolchain.files import scratch_folder
-from patcher.verify.calls import run_of_calls
 from patcher.verify.faults import fixed_shapes
 from patcher.verify.input_limits import input_limits
 from patcher.verify.pinned_axes import pin_misleading_axes
-from patcher.verify.runs import Runs
 
 Destinations = Mapping[str, Path]
 
@@ -97,6 +95,8 @@ def _convert_lowered(
     folder: Path,
     report: Report,
 ) -> Proved:
+    # A generator's graphs are repeated and timed once they are joined.
+    spec = replace(spec, repeat=0, profile=False) if spec.task else spec
     targets, spec = export_targets(spec), entry.adjusted(spec)
     lowered = lowered if entry.takes_random_inputs else replace(lowered, others=[])
     built = through_pnnx(lowered, spec, destinations, folder, report)
@@ -115,7 +115,7 @@ def _convert_lowered(
     choice = choose_precision(built, targets, spec)
     built = choice.built
     prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
-    _prove_state(built.prepared, choice.runs, spec, report)
+    prove_state(built.prepared, choice.runs, spec, report)
     choice.describe_in(report, name_every_module=spec.record_layers)
     valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
     manifest = replace(built.manifest(valid), fp16=choice.has_fp16)
@@ -125,18 +125,6 @@ def _convert_lowered(
         inputs = [blob if blob.role else replace(blob, largest=limit) for blob, limit in pairs]
         manifest = replace(manifest, inputs=inputs)
     return Proved(built, choice.precision, choice.runs.files, manifest, onnx_files)
-
-
-def _prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report) -> None:
-    if not (calls := run_of_calls(prepared.subject, prepared.tests, prepared.fed_back)):
-        return
-    spec.on_step("Verifying a run of calls")
-    results = runs.runner().run_in_turn([trial.arrays for trial in calls.trials])
-    own = [outputs[: len(calls.names)] for outputs in results]
-    if failures := calls.verdict(own, spec.tolerance_for(spec.fp16)).failures:
-        why = "each call matches by itself, so the state drifts, or does not start as zeros"
-        raise ExportError(Finding("mismatch", f"in ncnn, {how}", why=why) for _, how in failures)
-    report.calls = len(calls.trials)
 
 
 def convert_to_trace(

@@ -10,35 +10,33 @@ from patcher.report.summary import Report
 from patcher.runtime.manifest import GUARD
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import Subject
+from patcher.toolchain.emit import assert_last_outputs
 from patcher.verify.assumptions import Assumption
 from patcher.verify.guards import Guards
 
 
 def lower_with_guards(
-    program: Program, assumptions: Sequence[Assumption], spec: ExportSpec, report: Report
+    program: Program,
+    assumptions: Sequence[Assumption],
+    spec: ExportSpec,
+    report: Report,
+    has_loader: bool,
 ) -> tuple[Lowering, Guards]:
-    """The guards are added to `program` too. Those that ncnn could not compute are only told of."""
-    wanted = guards = Guards.of(assumptions)
-    first = len(program.outputs)
-    while True:
-        guards.add_to(program)
-        lowering = lower(program, spec.disable)
-        if not (lowering.findings and guards.guards):
-            break
-        guards.remove_from(program)
-        blamed = {finding.origin for finding in lowering.findings}
-        others = [guard for guard in guards.guards if guard.origin not in blamed]
-        guards = Guards(others if len(others) < len(guards.guards) else [])
-    if lowering.findings:
-        return lowering, guards
-    outputs = {id(guard): f"out{first + number}" for number, guard in enumerate(guards.guards)}
-    for guard in wanted.guards:
-        check = "nothing checks this when the files run: ncnn cannot compute it"
-        if output := outputs.get(id(guard)):
-            check = f"the loader refuses other inputs; without it, check that {output} is 0"
+    """The guards are added to `program` too."""
+    guards, first = Guards.of(assumptions), len(program.outputs)
+    guards.add_to(program)
+    lowering = lower(program, spec.disable)
+    for number, guard in enumerate(() if lowering.findings else guards.guards):
+        check = f"the loader refuses other inputs; without it, check that out{first + number} is 0"
+        if not has_loader:
+            check = "other inputs raise an error; only `patcher.export` keeps that check in ncnn"
         message = f"the files assume that {guard.claim}"
         _tell(report, Finding("guard", message, "warning", guard.origin, next=check))
-    return lowering, guards
+    if has_loader or not guards.guards:
+        return lowering, guards
+    guards.remove_from(program)
+    assert_last_outputs(lowering.program, [guard.about for guard in guards.guards])
+    return lowering, Guards([])
 
 
 def own_guard_findings(subject: Subject) -> list[Finding]:

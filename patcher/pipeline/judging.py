@@ -29,10 +29,11 @@ def judge(
     wanted: Quantization,
     spec: ExportSpec,
     report: Report,
+    after: Sequence[Path] = (),
 ) -> None:
-    """Completes `summary`, and raises if a goal is missed."""
+    """Completes `summary`, and raises if a goal is missed. `after` leads up to the samples."""
     spec.on_step(f"Judging the {wanted.kind} files on {len(samples)} held-out samples")
-    expected, actual = (bench.results(files, samples, threads=1) for files in (floats, quantized))
+    expected, actual = (bench.results(files, samples, 1, after) for files in (floats, quantized))
     summary.samples, summary.figures = len(samples), quality_of(expected, actual).figures()
     summary.float_seconds, summary.seconds = expected.seconds, actual.seconds
     summary.float_bytes, summary.bytes = (
@@ -56,23 +57,18 @@ def judge(
         message = f"{wanted.kind} loses too much: {'; '.join(map(str, missed))}"
         advice = f"--max-loss {needed:g} allows that much; more calibration samples may also help"
         raise ExportError([Finding("quantize", message, next=advice)])
-    _check_devices(quantized, samples, expected, actual, spec, report)
+    _check_devices(floats, quantized, samples, spec, report)
 
 
 def _check_devices(
-    files: NcnnFiles,
-    samples: Sequence[Path],
-    expected: Results,
-    actual: Results,
-    spec: ExportSpec,
-    report: Report,
+    floats: NcnnFiles, files: NcnnFiles, samples: Sequence[Path], spec: ExportSpec, report: Report
 ) -> None:
-    place = min(range(len(samples)), key=lambda each: samples[each].stat().st_size)
-    inputs, want, here = (
-        list(read_sample(x[place]).values()) for x in (samples, expected.files, actual.files)
-    )
+    if not (targets := export_targets(spec)):
+        return
+    inputs = list(read_sample(min(samples, key=lambda path: path.stat().st_size)).values())
+    (want,), (here,) = (NcnnRunner(each, spec.timeout).run([inputs]) for each in (floats, files))
     allowed = _MORE_NOISE * max(map(noise_share, want, here)) + FP16_TOLERANCE**2
-    for target in export_targets(spec):
+    for target in targets:
         for backend in (each.backend for each in target.requirements(TestSet([], []))):
             spec.on_step(f"Running the quantised files on {backend.name}")
             (there,) = NcnnRunner(files, spec.timeout, backend).run([inputs])

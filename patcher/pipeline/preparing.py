@@ -21,7 +21,8 @@ from patcher.report.summary import AppliedPatch, Report
 from patcher.sources.spec import ExportSpec
 from patcher.sources.structure import Structure
 from patcher.sources.subject import Subject
-from patcher.verify.assumptions import Assumption, claimed_assumptions, integer_assumptions
+from patcher.verify.assumptions import claimed_assumptions, integer_assumptions
+from patcher.verify.domains import domain_assumptions
 from patcher.verify.frozen import judge_frozen
 from patcher.verify.in_torch import TorchRunner
 from patcher.verify.integers import integer_findings
@@ -68,7 +69,8 @@ def capture_and_lower(
     State, noise and guards need a loader to look after them, which a bare trace has not.
     """
     spec.on_step("Running the model")
-    given, examples, others, known = subject, example_trials(subject), None, len(report.findings)
+    given, others, known = subject, None, len(report.findings)
+    examples = example_trials(subject, carries_state=has_loader)
 
     spec.on_step("Capturing the graph")
     if has_loader:
@@ -88,8 +90,8 @@ def capture_and_lower(
     report.findings += integer_findings(graph, subject.examples[0], subject.names)
     state = fed_back(spec.state, subject.names, names, graph)
 
-    assumptions = integer_assumptions(graph, subject) + (claimed := claimed_assumptions(graph))
-    report.findings += () if has_loader else map(_unchecked, claimed)
+    assumptions = integer_assumptions(graph, subject) + claimed_assumptions(graph)
+    assumptions += domain_assumptions(graph)
     if captured.frozen:
         spec.on_step("Running the model on other inputs")
         fresh = FreshTrials(subject, graph, examples[0])
@@ -102,8 +104,8 @@ def capture_and_lower(
         assumptions += steady
 
     spec.on_step("Lowering the graph")
-    wanted = assumptions if has_loader and report.ok else []
-    lowering, guards = lower_with_guards(graph, wanted, spec, report)
+    wanted = assumptions if report.ok else []
+    lowering, guards = lower_with_guards(graph, wanted, spec, report, has_loader)
     subject, examples = subject.extended(guards), guards.expected_of(examples)
     mark_roles(graph, subject, state, names)
     report.findings += lowering.findings or size_findings(subject, lowering.program, examples)
@@ -125,13 +127,6 @@ def _require_claims(subject: Subject, program: Program) -> None:
         if claim := broken_claim(program, example):
             message = f"an example breaks the assumption that {claim.args[1]}"
             raise ExportError([Finding("guard", message, origin=origin_of(claim))])
-
-
-def _unchecked(claim: Assumption) -> Finding:
-    advice = "nothing checks this in a trace; `patcher.export` adds a guard"
-    return Finding(
-        "guard", f"the graph assumes that {claim.claim}", "warning", claim.origin, next=advice
-    )
 
 
 def with_test_set(lowered: Lowered, spec: ExportSpec, report: Report) -> Prepared:
@@ -188,9 +183,8 @@ def _result_findings(captured: Captured, example: Trial) -> list[Finding]:
     findings = [
         Finding(
             "output-dropped",
-            f"the output {name} is a {kind}, which is not exported",
-            "warning",
-            next="return its tensors in a tuple or a dict, if you need them",
+            f"the output {name} is a {kind}, whose tensors the files could not give",
+            next="return them in a tuple or a dict, or leave it out, as use_cache=False does",
         )
         for name, kind in captured.results.objects.items()
     ]

@@ -10,6 +10,7 @@ from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
 from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
+from patcher.pipeline.preparing import Prepared
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, Origin
 from patcher.report.profile import LayerTime
@@ -19,6 +20,7 @@ from patcher.sources.subject import shapes_of
 from patcher.targets.target import Target
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.verify.calls import run_of_calls
 from patcher.verify.faults import fault_findings
 from patcher.verify.repeats import repeat_findings, thread_counts
 from patcher.verify.runs import Requirement, Runs
@@ -81,6 +83,18 @@ def prove(
         raise_errors(report)
     if spec.profile:
         report.profile += layer_times(runs.files, example, origins(), spec)
+
+
+def prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report) -> None:
+    if not (calls := run_of_calls(prepared.subject, prepared.tests, prepared.fed_back)):
+        return
+    spec.on_step("Verifying a run of calls")
+    results = runs.runner().run_in_turn([trial.arrays for trial in calls.trials])
+    own = [outputs[: len(calls.names)] for outputs in results]
+    if failures := calls.verdict(own, spec.tolerance_for(spec.fp16)).failures:
+        why = "each call matches by itself, so the state drifts, or does not start as zeros"
+        raise ExportError(Finding("mismatch", f"in ncnn, {how}", why=why) for _, how in failures)
+    report.calls = len(calls.trials)
 
 
 def layer_times(

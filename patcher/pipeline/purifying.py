@@ -1,22 +1,30 @@
 """The stage that captures a model as a pure function, of fixed sizes: state, noise and counts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from patcher.capture.capture import Captured, capture
-from patcher.capture.carried_state import CarriedState, find_state
+from patcher.capture.carried_state import CarriedState, Cell, find_state
 from patcher.capture.dynamic import capture_all_sizes
 from patcher.capture.noise import find_noise
 from patcher.errors import ExportError
-from patcher.graph.ir import Program, ancestors, constant_of, family_of, type_of
+from patcher.graph.evaluate import evaluate
+from patcher.graph.ir import Program, ancestors, constant_of, family_of, origin_of, type_of
 from patcher.graph.operators import is_random
 from patcher.lowering.passes import lower
 from patcher.report.findings import Finding
 from patcher.sources.extras import Padding
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import ForeignModel, Subject, shapes_of
+
+aten = torch.ops.aten
+
+# A value that keeps less than this share of a change to it holds at most 1,000 calls' rounding.
+_FADES, _NUDGE = 0.999, 1 / 64
 
 
 def capture_pure(subject: Subject, spec: ExportSpec) -> tuple[Subject, Captured]:
@@ -78,7 +86,6 @@ def _with_noise(subject: Subject, program: Program, spec: ExportSpec) -> Subject
 
 def _vanishes(node: Node, live: set[Node]) -> bool:
     """Whether it reaches the outputs, if at all, only times a constant zero."""
-    aten = torch.ops.aten
 
     def is_zero(operand: object) -> bool:
         value = constant_of(operand) if isinstance(operand, Node) else operand
@@ -107,12 +114,38 @@ def _with_state(subject: Subject, spec: ExportSpec) -> Subject:
     needed = _needed_cells(captured.program, state, in_branches)
     if needed and not (lowering := lower(captured.program, spec.disable)).findings:
         needed = _needed_cells(lowering.program, state, in_branches)  # it drops what is overwritten
-    state = state.only(needed)
+    cells = [
+        _without_drift(cell, place - len(state.cells), captured.program, trial.examples[0])
+        for place, cell in enumerate(state.cells)
+        if place in needed
+    ]
+    state = replace(state, cells=cells)
     if growing := [cell.name for cell in state.cells if cell.grows]:
         message = f"{', '.join(growing)} is carried from call to call, and changes its shape"
         advice = "keep a window of fixed size, or pass it in as an input and return it"
         raise ExportError([Finding("state", message, next=advice)])
     return extended(state) if state.cells else subject
+
+
+def _without_drift(cell: Cell, place: int, program: Program, example: list[Tensor]) -> Cell:
+    """Rounding to float32 adds up in a value that no call lets fade. `place` is from the end."""
+    if not cell.is_double or cell.grows:
+        return cell
+    before, after = program.inputs[place], program.outputs[place]
+    update = after
+    while family_of(update) in (aten.clone, aten.alias):
+        update = update.all_input_nodes[0]
+    sign = {aten.add: 1, aten.sub: -1}.get(family_of(update))
+    if sign and cell.start is not None and update.all_input_nodes == [before]:
+        return cell.as_clock(sign * next(x for x in update.args if isinstance(x, int | float)))
+    nudged = [*example]
+    nudged[place] = example[place] + (nudge := _NUDGE * (example[place].abs() + 1))
+    usual, moved = (evaluate(program, inputs, [after])[0] for inputs in (example, nudged))
+    if ((moved - usual).abs() < _FADES * nudge).all():
+        return cell
+    message = f"{cell.name} adds up from call to call in 64 bits, and would drift in ncnn's 32"
+    advice = "count the calls in an int and compute it from that, or keep it in a float32 tensor"
+    raise ExportError([Finding("state", message, origin=origin_of(update), next=advice)])
 
 
 def _needed_cells(program: Program, state: CarriedState, known: set[int]) -> set[int]:

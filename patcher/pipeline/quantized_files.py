@@ -21,6 +21,7 @@ from patcher.pipeline.through_pnnx import Built
 from patcher.pipeline.writing import Proved
 from patcher.report.findings import Finding
 from patcher.report.summary import QuantizationSummary, Report
+from patcher.runtime.manifest import STATE
 from patcher.sources.calibration import Calibration, is_causal
 from patcher.sources.spec import ExportSpec, Quantization
 from patcher.sources.subject import Subject
@@ -72,22 +73,27 @@ def quantized_if_wanted(graph: Proved, spec: ExportSpec, report: Report) -> Prov
 def _quantized_alone(
     graph: Proved, wanted: Quantization, spec: ExportSpec, report: Report
 ) -> Proved:
-    bench, subject = Bench(graph.built.folder, spec.timeout), graph.built.prepared.subject
+    has_state = any(blob.role == STATE for blob in graph.manifest.inputs)
+    bench, subject = (
+        Bench(graph.built.folder, spec.timeout, has_state),
+        graph.built.prepared.subject,
+    )
     if wanted.calibration is None:
         example, *calibration = stored_samples(graph, None, bench, spec)
         held_out = [example]
     else:
         given = Calibration(subject, wanted, report.findings)
-        calibration, held_out = split(stored_samples(graph, given, bench, spec))
+        calibration, held_out = split(stored_samples(graph, given, bench, spec), has_state)
     summary = QuantizationSummary(wanted.kind)
     floats = float_graph(graph, is_causal(subject.root), spec)
     floats = replace(floats, is_signal=wanted.is_restored)
-    result = quantized(graph, floats, calibration, summary, wanted, spec)
+    result = quantized(graph, floats, calibration, bench, summary, wanted, spec)
     files = NcnnFiles.write(
         result.precision.applied_to(result.built.net), result.manifest, bench.folder
     )
     quality = partial(floats.quality, held_out, slack=wanted.slack)
-    judge(graph.files, files, held_out, quality, summary, bench, wanted, spec, report)
+    after = calibration if has_state else ()
+    judge(graph.files, files, held_out, quality, summary, bench, wanted, spec, report, after)
     forms = result.precision.quantized
     report.layers = [
         replace(x, precision=forms[x.name].name) if x.name in forms else x for x in report.layers
@@ -125,12 +131,12 @@ def quantized(
     graph: Proved,
     floats: FloatGraph,
     samples: Sequence[Path],
+    bench: Bench,
     summary: QuantizationSummary,
     wanted: Quantization,
     spec: ExportSpec,
 ) -> Proved:
     """Its `files` are still the float ones. It adds its layers to `summary`."""
-    bench = Bench(graph.built.folder, spec.timeout)
     result = quantize(floats, graph.precision, samples, bench, wanted, spec)
     summary.layers += len(result.precision.quantized)
     summary.left_in_float += result.left_in_float

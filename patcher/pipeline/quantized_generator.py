@@ -46,7 +46,7 @@ def quantized_generator(
             float_graph(graph, name == DECODER, spec),
         )
         measured = _at_every_position(plain) if name == DECODER else plain
-        results[name] = quantized(graph, measured, samples, summary, wanted, spec)
+        results[name] = quantized(graph, measured, samples, bench, summary, wanted, spec)
 
     totals = accumulate((text.ids.shape[1] for text in held_out), initial=0)
     judged = [

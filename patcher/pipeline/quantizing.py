@@ -23,7 +23,7 @@ from patcher.sources.spec import ExportSpec, Quantization
 from patcher.toolchain.samples import read_sample
 from patcher.verify.quality import Kind, Quality, kind_of
 
-_MARGIN = 0.7  # of the goal, since other samples will judge
+_MARGIN = 0.7  # of the goal. It is the only one, and is there because other samples will judge.
 _MOST_ROUNDS, _MOST_SEARCHED, _MOST_PROBED, _LAYERS_SHOWN = 6, 64, 16, 8
 # Multiply-adds that each run of the search, and all the probes together, may take.
 _SEARCH_WORK, _PROBE_WORK = 1.5e11, 4e11
@@ -94,7 +94,8 @@ def quantize(
     if wanted.calibration is not None:
         spec.on_step(f"Calibrating on {len(samples)} samples")
         fitted = samples
-        if wanted.bits == 4:  # GPTQ fits its samples so well that they would mislead the search
+        if wanted.bits == 4 or any(x.kind in CONVOLUTIONS for x in net if x.name in names):
+            # GPTQ fits its samples so well that they would mislead the search.
             fitted, samples = [x for i, x in enumerate(samples) if i % 3], samples[::3]
         seen = _calibrated(graph, names, fitted, bench, wanted.bits)
     elif wanted.bits == 8 and not wanted.is_restored:
@@ -136,7 +137,7 @@ def quantize(
                 loss = graph.quality(
                     searched, expected, bench.results(files, searched), wanted.slack
                 ).estimate()
-            if loss <= _MARGIN or not (later := ladder.after(position, 0.95 * _MARGIN / loss)):
+            if loss <= _MARGIN or not (later := ladder.after(position, _MARGIN / loss)):
                 break
             position = later
     chosen = ladder.forms_at(position)

@@ -17,12 +17,12 @@ from patcher.graph.ir import Program, type_of
 from patcher.net.layers import Layer, read_layers
 from patcher.net.weights import has_fp16
 from patcher.pipeline.check import check_model
-from patcher.pipeline.preparing import output_names
-from patcher.pipeline.proving import prove
+from patcher.pipeline.preparing import capture_and_lower, output_names, with_test_set
+from patcher.pipeline.proving import prove, prove_state
 from patcher.pipeline.reporting import reporting
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
-from patcher.runtime.manifest import Blob, Manifest
+from patcher.runtime.manifest import STATE, SUFFIX, Blob, Manifest
 from patcher.sources.spec import ExportSpec
 from patcher.sources.structure import tensors_in
 from patcher.sources.subject import Subject
@@ -49,6 +49,9 @@ def verify_files(subject: Subject, param: Path, spec: ExportSpec, explains: bool
     if not weights.is_file():
         raise UsageError(f"{param} needs {weights}, which is missing")
     spec = replace(spec, fp16=has_fp16(weights))
+    own = NcnnFiles(param.with_name(param.name.removesuffix(".ncnn.param") + SUFFIX))
+    if own.manifest.is_file() and own.param.name == param.name and _has_roles(own):
+        return _verify_own_files(subject, own, spec)
     devices = [target for target in chosen_targets(spec) if target.takes_ncnn_files]
     with reporting(subject, spec) as report, scratch_folder(0) as folder:
         if foreign := foreign_layers(param):
@@ -82,6 +85,33 @@ def verify_files(subject: Subject, param: Path, spec: ExportSpec, explains: bool
     return report
 
 
+def _has_roles(files: NcnnFiles) -> bool:
+    manifest = Manifest.read(files.manifest)
+    return any(blob.role for blob in (*manifest.inputs, *manifest.outputs))
+
+
+def _verify_own_files(subject: Subject, files: NcnnFiles, spec: ExportSpec) -> Report:
+    """Their guards, state, noise and counts are blobs, which the model is given too."""
+    manifest = Manifest.read(files.manifest)
+    if manifest.generation:
+        raise UsageError("verify takes no generator's files; `convert` proves them as it writes")
+    inputs = [x for x in manifest.inputs if x.role == STATE and x.name in subject.names]
+    spec = replace(spec, state={blob.name: str(blob.about) for blob in inputs})
+    with reporting(subject, spec) as report, scratch_folder(0) as folder:
+        ready = with_test_set(capture_and_lower(subject, spec, report), spec, report)
+        names = [[blob.name for blob in each] for each in (manifest.inputs, manifest.outputs)]
+        if names != [ready.subject.names, ready.tests.names]:
+            message = f"{files.param} has the blobs {names}, which are not the model's"
+            raise ExportError([Finding("mismatch", message)])
+        copy = NcnnFiles(folder / MANIFEST_NAME)
+        paths = {"param": str(files.param.absolute()), "bin": str(files.bin.absolute())}
+        replace(manifest, **paths).write(copy.manifest)  # type: ignore[arg-type]
+        runs, route = Runs(copy, spec.timeout), Route(ready.subject, ready.captured, ready.program)
+        prove(runs, route, ready.tests, chosen_targets(spec), spec, report)
+        prove_state(ready, runs, spec, report)
+    return report
+
+
 def _manifest(
     subject: Subject, program: Program, tests: TestSet, param: Path, layers: list[Layer]
 ) -> Manifest:
@@ -98,7 +128,7 @@ def _manifest(
         )
         raise ExportError([Finding("mismatch", message, stage="pnnx")])
     script = param.with_name(f"{param.name.removesuffix('.ncnn.param')}_ncnn.py")
-    axes = batch_axes_in(script.read_text(errors="replace")) if script.is_file() else {}
+    axes = batch_axes_in(script.read_text("utf-8", "replace")) if script.is_file() else {}
     dtypes = [torch.int32 if _reaches_embed(blob, layers) else torch.float32 for blob in inputs]
     valid = valid_sizes(program, program, tests.inputs)
     manifest = describe(program, subject.names, tests.names, dtypes, {}, valid)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patcher.errors import UsageError
+from patcher.graph.claims import assume
 from patcher.graph.sizes import is_fixed
 from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
 from patcher.scans import forms
@@ -58,7 +59,7 @@ def selective_scan(
     dt, A = _repeated(dt, 1, width), _repeated(A, 0, width)
     chunk = chunk_size or _DEFAULT_CHUNKS.get(method, _MATRIX_CHUNK if has_heads else None)
     chunk = chunk or chunk_for(_length(x))
-    if method == "log" and not torch.compiler.is_exporting():
+    if method == "log":
         _refuse_overflow(dt, A, chunk)
     if (notes := REFERENCE_NOTES.get()) is not None:
         notes.add(SCAN_REFERENCE)
@@ -148,9 +149,13 @@ def _terms(
 
 
 def _refuse_overflow(dt: Tensor, A: Tensor, chunk: int) -> None:
-    steps = F.pad(dt.detach().abs(), (0, -dt.shape[-1] % chunk)).unflatten(-1, (-1, chunk))
-    exponent = float((steps[..., 1:].sum(-1) * A.detach().abs().amax(-1, keepdim=True)).max())
-    if exponent > _LARGEST_EXPONENT:
+    steps = F.pad(dt.detach().abs(), (0, 2 * chunk + 1))[..., : (_length(dt) // chunk + 2) * chunk]
+    steps = steps.unflatten(-1, (-1, chunk))
+    exponents = steps[..., 1:].sum(-1) * A.detach().abs().amax(-1, keepdim=True)
+    if torch.compiler.is_exporting():
+        claim = f"no chunk of a scan in the log form decays by more than e^-{_LARGEST_EXPONENT}"
+        assume(exponents <= _LARGEST_EXPONENT, claim)
+    elif (exponent := float(exponents.max())) > _LARGEST_EXPONENT:
         raise UsageError(
             f"the log form would overflow: a chunk of {chunk} steps decays by e^-{exponent:.0f}, "
             f"and float32 has room for e^-{_LARGEST_EXPONENT}; use a smaller chunk or `chunked`"

@@ -1,14 +1,18 @@
 """Takes the named tensors out of a nested value, and puts others in their places."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from patcher.torch_private import pytree
 
 PLAIN_VALUES = (type(None), bool, int, float, str)
+
+_DEEPEST_OBJECT = 6
 
 Rebuild = Callable[[Iterator[Tensor]], Any]
 
@@ -18,7 +22,7 @@ class Structure:
 
     def __init__(self, value: Any, keep_objects: bool = True) -> None:
         self.names: list[str] = []
-        self.objects: dict[str, str] = {}  # the type of each leaf that could hide tensors
+        self.objects: dict[str, str] = {}  # the type of each leaf that hides values
         self._keep_objects = keep_objects
         self._rebuild = self._describe(value, "")
 
@@ -34,7 +38,8 @@ class Structure:
             parts = [self._describe(item, _join(name, key)) for key, item in children]
             return lambda tensors: close([part(tensors) for part in parts])
         if not isinstance(value, PLAIN_VALUES):
-            self.objects[name] = type(value).__name__
+            if not self._keep_objects and _hides_values(value, _DEEPEST_OBJECT):
+                self.objects[name] = type(value).__name__
             value = value if self._keep_objects else None
         return lambda _: value
 
@@ -49,6 +54,17 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(value)]
+
+
+def _hides_values(value: Any, depth: int) -> bool:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return True
+    slots = (getattr(value, slot, None) for slot in getattr(type(value), "__slots__", ()))
+    members = [*getattr(value, "__dict__", {}).values(), *slots]
+    members += value.values() if isinstance(value, Mapping) else ()
+    members += value if isinstance(value, list | tuple | set | frozenset | deque) else ()
+    is_searched = depth > 0 and not isinstance(value, type)
+    return is_searched and any(_hides_values(each, depth - 1) for each in members)
 
 
 def _join(name: str, key: object) -> str:

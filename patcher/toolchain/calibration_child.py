@@ -19,6 +19,7 @@ from patcher.net.quantizing.activations import Activations
 from patcher.runtime.generation import Generator
 from patcher.runtime.graph import Graph
 from patcher.runtime.loader import open_files
+from patcher.runtime.manifest import STATE
 from patcher.toolchain.samples import read_sample, write_sample
 
 _DEEPEST_CONVOLUTION = 1200  # whose inputs' products are kept; they grow with the square
@@ -35,17 +36,22 @@ def complete(manifest: Path, samples: Sequence[Path]) -> None:
 
 
 def outputs(
-    manifest: Path, samples: Sequence[Path], results: Sequence[Path], threads: int | None
+    manifest: Path,
+    samples: Sequence[Path],
+    results: Sequence[Path],
+    threads: int | None,
+    carries_state: bool,
 ) -> list[float]:
-    """Gives the seconds that each took."""
+    """As the loader gives them, without their padding. Returns the seconds that each took."""
     model, seconds = open_files(manifest, threads, ()), []
+    carried = {blob.name for blob in model.manifest.inputs if blob.role == STATE and carries_state}
     for path, result in zip(samples, results, strict=True):
-        inputs, start = list(read_sample(path).values()), time.thread_time()
+        inputs, start = read_sample(path), time.thread_time()
         if isinstance(model, Generator):
-            named = {"logits": model.logits_along(*inputs)}
+            named = {"logits": model.logits_along(*inputs.values())}
         else:
-            pairs = zip(model.manifest.outputs, model.graph.run_blobs(inputs), strict=True)
-            named = {blob.name: array for blob, array in pairs}
+            given = {name: x for name, x in inputs.items() if name not in carried}
+            named = model.own_results(model.step(given))
         seconds.append(time.thread_time() - start)
         write_sample(result, named)
     return seconds

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
+from patcher.errors import UsageError
 from patcher.graph.evaluate import StandIns, run_nodes
-from patcher.graph.ir import Program, constant_of, leaves, map_leaves, type_of
+from patcher.graph.ir import Program, ancestors, constant_of, leaves, map_leaves, type_of
 from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import is_fixed
 from patcher.graph.types import TensorType
@@ -26,7 +27,7 @@ from patcher.lowering.own_operators import (
 from patcher.net.faults import SPARE_COLUMNS, STRIDED_DEPTHWISE, is_faulty_width
 from patcher.toolchain.false_fusions import would_be_fused_wrongly
 from patcher.toolchain.size_reader import SizeReader
-from patcher.torch_private import stock_trace
+from patcher.torch_private import assert_in_graph, stock_trace
 
 aten = torch.ops.aten
 
@@ -43,7 +44,8 @@ class Emitted(nn.Module):
     def __init__(self, program: Program, stand_ins: StandIns | None = None) -> None:
         super().__init__()
         self._program, self._stand_ins = program, stand_ins or {}
-        self._nodes = program.live_nodes()
+        self._claims: dict[Node, str] = program.graph.output_node().meta.get("asserted", {})
+        self._nodes = ancestors(program.graph, [*program.inputs, *program.outputs, *self._claims])
         for node in self._nodes:
             if (value := constant_of(node)) is not None:
                 self.register_buffer(node.name, value.contiguous().detach())
@@ -70,10 +72,28 @@ class Emitted(nn.Module):
         results: dict[Node, Any] = dict.fromkeys(self._program.outputs)
         for node, value in run_nodes(self._nodes, compute):
             sizes.note(node, value)
+            if node in self._claims:
+                _require_zeros(value, self._claims[node])
             if node in results:
                 results[node] = value
         outputs = tuple(results[node] for node in self._program.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
+
+
+def assert_last_outputs(program: Program, claims: Sequence[str]) -> None:
+    """Turns guards into assertions, for a module or a trace that has no loader to check them."""
+    output, own = program.graph.output_node(), len(program.outputs) - len(claims)
+    output.meta["asserted"] = dict(zip(program.outputs[own:], claims, strict=True))
+    output.args = (program.outputs[:own],)
+
+
+def _require_zeros(guard: Tensor, claim: str) -> None:
+    """pnnx drops the assertion, and all that only it reads."""
+    message = f"the export assumes that {claim}\nThese inputs break that."
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        assert_in_graph(guard.sum() == 0, message)
+    elif guard.any():
+        raise UsageError(message)
 
 
 def pin_axis(placeholder: Node, dim: int) -> None:

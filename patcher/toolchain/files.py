@@ -13,9 +13,10 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from patcher.errors import ExportError, UsageError
+from patcher.errors import ExportError, UsageError, summarize
 from patcher.toolchain.systems import ENDINGS, reserve
 
+_PREFIX = "pnnx-patcher-"
 _NEARLY_FULL = 1 << 20
 _LARGEST_BUFFERED = 1 << 25
 _PLAIN_WORDS = {
@@ -38,9 +39,9 @@ def scratch_folder(bytes_needed: int) -> Iterator[Path]:
     """A temporary folder that is removed however the block ends."""
     with (
         _endings_as_exceptions(),
-        _plain_errors("a temporary folder; TMPDIR chooses its place"),
+        _errors_of_scratch_work(),
         # Windows cannot delete a file while an array is mapped from it.
-        tempfile.TemporaryDirectory(prefix="pnnx-patcher-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder,
     ):
         require_space(Path(folder), bytes_needed)
         try:
@@ -111,6 +112,22 @@ def save_trace(traced: Any, path: Path, size: int) -> None:
             return
         reserve(file, size + _LARGEST_BUFFERED)
     traced.save(str(path))
+
+
+@contextmanager
+def _errors_of_scratch_work() -> Iterator[None]:
+    """The user's own code runs in the block too, and reads files of its own."""
+    try:
+        yield
+    except OSError as error:
+        name = str(error.filename or "")
+        is_ours = name.startswith(str(Path(tempfile.gettempdir(), _PREFIX)))
+        if is_ours or (not name and error.errno in _PLAIN_WORDS):
+            with _plain_errors("a temporary folder; TMPDIR chooses its place"):
+                raise
+        if name:
+            raise UsageError(f"cannot use {error.filename}: {error.strerror}") from error
+        raise UsageError(summarize(error)) from error
 
 
 @contextmanager

@@ -48,25 +48,36 @@ def judge_frozen(
         steady = {place: item for place, item in steady.items() if place not in changed}
         if changed.keys() - harmful.keys() and _matters(subject, captured, inputs):
             harmful = changed | harmful
+    # No guard can check these sizes, so each must be seen to change, and to no effect.
+    unguarded = {i for i, x in steady.items() if not _can_be_guarded(x)}
+    steady = {place: item for place, item in steady.items() if place not in unguarded}
     if unsteady := set(range(len(frozen))) - steady.keys() - harmful.keys():
         usual = {place for trial in trials for place in _changed(captured, frozen, trial.inputs)}
         for inputs in _extremes(trials[0].inputs):
             changed = _changed(captured, frozen, inputs)
             if changed.keys() & steady.keys():  # which a guard refuses anyway
                 continue
+            unguarded -= changed.keys()
             if (suspects := unsteady & changed.keys()) and _matters(subject, captured, inputs):
                 # A guard would refuse ordinary inputs if they take the other way too.
                 harmful |= {place: changed[place] for place in suspects & usual}
                 steady |= {place: frozen[place] for place in suspects - usual}
+    unguarded |= {i for i, x in steady.items() if not _can_be_guarded(x)}
     findings = merge_repeats(
-        _harmful(item, harmful[place]) if place in harmful else _harmless(item, len(probes))
+        _harmful(item, harmful.get(place))
+        if place in {*harmful, *unguarded}
+        else _harmless(item, len(probes))
         for place, item in enumerate(frozen)
     )
     return findings, [
         _count_assumption(item, captured, trials[0].inputs) if item.is_shape else _assumption(item)
-        for item in steady.values()
-        if not item.is_shape or family_of(item.node) in _SELECTIONS
+        for place, item in steady.items()
+        if place not in unguarded
     ]
+
+
+def _can_be_guarded(item: Frozen) -> bool:
+    return not item.is_shape or family_of(item.node) in _SELECTIONS
 
 
 def _assumption(item: Frozen) -> Assumption:
@@ -156,11 +167,13 @@ def _short(value: object) -> str:
 
 
 def _harmful(item: Frozen, other: object) -> Finding:
+    """`other` is None where no input changed it, but no guard could tell if one did."""
+    elsewhere = "may differ" if other is None else _short(other)
     return Finding(
         "frozen-value",
         f"{_what(item)} depends on the input values, and the graph can hold only the example's",
         origin=item.origin,
-        why=f"it is {_short(item.value)} for the example and {_short(other)} for other inputs, "
+        why=f"it is {_short(item.value)} for the example and {elsewhere} for other inputs, "
         "which then get a wrong result",
         next="keep the value a tensor, with torch.where for a branch, or add a module patch",
     )

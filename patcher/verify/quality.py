@@ -43,8 +43,7 @@ class Measure:
 
 
 AGREEMENT = Measure("same top class", 0.05, is_smooth=False)
-# Only for the search. It aims lower, as it sees the samples that the rounding was fitted to.
-_LIKELY_CHANGES = Measure("chance of another top class", 0.7 * AGREEMENT.goal)
+_LIKELY_CHANGES = Measure("chance of another top class", AGREEMENT.goal)  # only for the search
 KL = Measure("KL divergence", 0.01)
 TOKEN_KL = Measure("KL divergence", 0.02)
 PERPLEXITY = Measure("perplexity over the float net's", math.log(1.01), is_smooth=False)
@@ -82,6 +81,12 @@ class Quality:
         ids: Sequence[int] = (),
     ) -> None:
         """`ids` are the tokens that follow the first positions of a language model's logits."""
+        if not (expected.size or actual.size):
+            return
+        if expected.size != actual.size:  # as a selection's are: what one lacks is a difference
+            fillers = (-1, -2) if kind is Kind.LABELS else (0, 0)
+            shape = np.maximum(expected.shape, actual.shape)
+            expected, actual = map(_padded, (expected, actual), (shape, shape), fillers)
         with np.errstate(all="ignore"):
             found = _losses(kind, expected, actual.reshape(expected.shape), ids)
         for measure, losses in found.items():
@@ -95,12 +100,13 @@ class Quality:
     def estimate(self) -> float:
         """The worst of the smooth measures, as a multiple of its goal."""
         # Perplexity rises by about the divergence, which is far less noisy.
-        return max(
+        shares = (
             self._loss(measure, sums)
             / (self._slack * (PERPLEXITY if measure is TOKEN_KL else measure).goal)
             for (_, measure), sums in self._sums.items()
             if measure.is_smooth or not any(m.is_smooth for _, m in self._sums)
         )
+        return max(shares, default=0)
 
     def figures(self) -> list[QualityFigure]:
         figures = []
@@ -121,6 +127,11 @@ class Quality:
     @staticmethod
     def _loss(measure: Measure, sums: np.ndarray) -> float:
         return float(sums[3] if measure.is_worst_case else sums[1] / max(sums[0], 1))
+
+
+def _padded(values: np.ndarray, shape: np.ndarray, filler: int) -> np.ndarray:
+    widths = [(0, more) for more in shape - values.shape]
+    return np.pad(values.astype(np.float64), widths, constant_values=filler)
 
 
 def _losses(
@@ -174,7 +185,7 @@ def noise_share(want: np.ndarray, got: np.ndarray) -> Any:
 
 
 def _are_probabilities(values: np.ndarray) -> bool:
-    return bool(values.min() >= 0 and np.allclose(values.sum(-1), 1, atol=1e-2))
+    return bool(values.size and values.min() >= 0 and np.allclose(values.sum(-1), 1, atol=1e-2))
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

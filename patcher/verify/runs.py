@@ -7,6 +7,7 @@ import numpy as np
 from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
 from patcher.verify.test_set import TestSet, Verdict
+from patcher.verify.trials import Trial
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,18 @@ class Runs:
 
     files: NcnnFiles
     timeout: float
-    _results: dict[Backend, list[list[np.ndarray]]] = field(default_factory=dict)
+    # By back end and trial. Each keeps its trial, whose id could otherwise pass to another.
+    _results: dict[tuple[Backend, int], tuple[Trial, list[np.ndarray]]] = field(
+        default_factory=dict
+    )
 
     def runner(self, backend: Backend | None = None) -> NcnnRunner:
         return NcnnRunner(self.files, self.timeout, backend or Backend())
 
     def verdict(self, requirement: Requirement) -> Verdict:
         backend, tests = requirement.backend, requirement.tests
-        if backend not in self._results:
-            self._results[backend] = self.runner(backend).run([t.arrays for t in tests.trials])
-        return tests.verdict(self._results[backend], requirement.tolerance)
+        if new := [trial for trial in tests.trials if (backend, id(trial)) not in self._results]:
+            results = self.runner(backend).run([trial.arrays for trial in new])
+            self._results.update({(backend, id(x[0])): x for x in zip(new, results, strict=True)})
+        found = [self._results[backend, id(trial)][1] for trial in tests.trials]
+        return tests.verdict(found, requirement.tolerance)

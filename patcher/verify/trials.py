@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patcher.capture.drift import run_without_drift
 from patcher.capture.leftovers import Leftovers
 from patcher.capture.origins import Locator
 from patcher.capture.reference import run_reference
@@ -61,13 +62,17 @@ def as_arrays(result: object) -> list[np.ndarray]:
     return [tensor.numpy(force=True).copy() for tensor in tensors]
 
 
-def example_trials(subject: Subject) -> list[Trial]:
+def example_trials(subject: Subject, carries_state: bool = True) -> list[Trial]:
     trials = []
     for number, inputs in enumerate(subject.examples, 1):
         label = "the example" if number == 1 else f"example {number}"
         try:
+            watched = partial(run_without_drift, carries_state=carries_state)
             with rolled_back(subject.root):
-                trials.append(Trial(label, inputs, as_arrays(run_reference(subject, inputs))))
+                result = (watched if number == 1 else run_reference)(subject, inputs)
+                trials.append(Trial(label, inputs, as_arrays(result)))
+        except ExportError:
+            raise
         except Exception as error:
             raise_if_out_of_memory(error)
             shapes = ", ".join(
@@ -113,7 +118,6 @@ class FreshTrials:
                 self._trial("fresh inputs", own_shapes, leftovers.run, on_steps=number == 1)
                 for number in range(FRESH_TRIALS - is_dynamic)
             ]
-            leftovers.run_while_piling_up(self._example.inputs)
             found += self._at_other_sizes() if is_dynamic else []
         if not any(found):
             finding = Finding(

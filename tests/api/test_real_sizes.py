@@ -63,11 +63,17 @@ def test_ties_in_topk_keep_their_order(tmp_path):
     assert patcher.load(tmp_path / "m")(x)["output"].tolist() == expected.tolist()
 
 
-def test_topk_among_minus_infinity_names_real_places(converts):
+def test_topk_among_minus_infinity_names_real_places(tmp_path):
     def top(x):
-        return x.masked_fill(x < 2.5, -torch.inf).topk(20).values
+        return x.masked_fill(x < 2.5, -torch.inf).topk(20)
 
-    converts(top, torch.randn(1, 1001))
+    x = torch.randn(1, 1001)
+    patcher.export(top, tmp_path / "m.pt", x, fp16=False)
+    values, places = patcher.load(tmp_path / "m")(x).values()
+    assert np.array_equal(values, top(x).values)
+    assert 0 < np.isinf(values).sum() < 20
+    assert len(set(places[0])) == 20
+    assert np.array_equal(x[0, places[0]] < 2.5, np.isinf(values[0]))
 
 
 @pytest.mark.parametrize(

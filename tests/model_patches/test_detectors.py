@@ -7,7 +7,7 @@ from detectors import MAKERS, SIDE, detector
 
 import patcher
 
-pytestmark = pytest.mark.sweep
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", MAKERS)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from arm_runs import is_right, needs_emulator, on_arm
-from kernels.cases import Case, all_cases
-from kernels.comparing import differences, emulated
-from kernels.main import unexplained
+from kernel_sweep.cases import Case, all_cases
+from kernel_sweep.comparing import differences, emulated
+from kernel_sweep.main import unexplained
 from torch import nn
 
 import patcher

@@ -14,6 +14,7 @@ from torch import nn
 from torchvision.ops import nms
 
 import patcher
+from patcher.runtime.cpp.header import namespace_of
 from patcher.runtime.cpp.syntax import identifiers
 
 pytestmark = pytest.mark.cpp
@@ -135,13 +136,18 @@ def test_text_of_any_length_from_memory_with_awkward_names(exported, run):
         const auto param = content("m.ncnn.param"), bin = content("m.ncnn.bin");
         const std::string layers(param.begin(), param.end());
         FAILS(model.load(patcher::Memory{{layers.c_str(), bin.data(), bin.size() - 4}}));
+        auto damaged = bin;
+        damaged[40] ^= 1;
+        FAILS(model.load(patcher::Memory{{layers.c_str(), damaged.data(), damaged.size()}}));
+        std::ofstream("m.ncnn.bin").write(reinterpret_cast<char*>(damaged.data()), damaged.size());
+        FAILS(model.load());
         MUST(model.load(patcher::Memory{{layers.c_str(), bin.data(), bin.size()}}));
         {given("ids", ids)} {given("mask", mask.int())} {RUN}
         print(out.class_); print(out.a_b);
         in.ids.values[0] = 50; FAILS(model.run(in, out));
         {given("ids", ids[:, :4])} FAILS(model.run(in, out));
     """))  # fmt: skip
-    for complaint in ("not loaded", "cannot read nowhere/m.ncnn.bin", "cut off"):
+    for complaint in ("not loaded", "cannot read nowhere/m.ncnn.bin", "cut off", *["damaged"] * 2):
         assert complaint in next(lines)
     assert_printed(lines, loaded(ids, mask).values())
     assert next(lines) == "ids must lie within [0, 49]"
@@ -226,6 +232,18 @@ def test_a_generator(make, exported, run):
     assert penalised == answer(max_new_tokens=12, repetition_penalty=1.6, no_repeat_ngram_size=2)
     assert a == b != c
     assert "within [0, 95]" in complaint
+
+
+def test_an_older_ncnn_is_refused(exported, run, tmp_path):
+    exported(nn.Linear(16, 8), torch.randn(1, 16), quantize="int8")
+    header = tmp_path / "m_ncnn.h"
+    header.write_text(header.read_text().replace("ncnn = 20261020", "ncnn = 29991231"))
+    assert "needs ncnn 29991231 or later" in run("FAILS(model.load());")[0]
+
+
+def test_stems_that_are_not_latin_get_namespaces_of_their_own():
+    names = [namespace_of(stem) for stem in ("模型", "网络", "modèle")]
+    assert names == ["u6a21_u578b_ncnn", "u7f51_u7edc_ncnn", "modele_ncnn"]
 
 
 def test_any_names_become_different_identifiers():

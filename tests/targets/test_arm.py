@@ -17,6 +17,8 @@ from patcher.toolchain.systems import IS_ARM
 def without_masks(converted):
     param = Path(f"{converted.stem}.ncnn.param")
     param.write_text(re.sub(r" 31=\d+", "", param.read_text()))
+    manifest = Path(f"{converted.stem}.patcher.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"digests": {}}))
     return converted
 
 

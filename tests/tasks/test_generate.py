@@ -1,6 +1,7 @@
 """Models that generate, judged by transformers' own `generate`."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -40,9 +41,7 @@ def assert_same_tokens(model, loaded, ids=PROMPT, **settings):
 def chat(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     model, tokenizer = save_with_tokenizer(llama(), folder / "source")
-    model.generation_config.num_beams = 2
     loaded, report = exported(model, folder)
-    model.generation_config.num_beams = 1
     return model, tokenizer, loaded, report, folder
 
 
@@ -59,7 +58,7 @@ def test_a_decoder(chat):
     padded = loaded.generate([[0, *PROMPT[0]], [8] * 6], attention_mask=[[0] + [1] * 5, [1] * 6])
     assert padded[0, 6:8].tolist() == [first, second]
 
-    assert [f.code for f in report.findings] == ["generation-setting"]
+    assert report.findings == []
     assert all(blob.is_opaque for blob in loaded.manifest.inputs if blob.role == "cache")
     assert (folder / "m.ncnn.param").read_text().count(" 7=1") == 2
     assert (folder / "m.ncnn.bin").stat().st_size < 1.02 * 4 * model.num_parameters()
@@ -159,7 +158,7 @@ KINDS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_cache(kind, tmp_path):
     model = lively(KINDS[kind]())
@@ -174,15 +173,18 @@ def test_an_encoder_with_a_head_is_refused_as_its_own_generate_forgets(tmp_path)
         exported(model, tmp_path)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @needs_arm
 def test_on_arm_and_on_vulkan(tmp_path, monkeypatch):
     monkeypatch.setenv("PNNX_PATCHER_CACHE", EMULATOR_CACHE)
     _, report = exported(llama(), tmp_path, fp16=True, target=["ncnn-arm", "ncnn-vulkan"])
-    assert any(t.name == "ncnn-arm" and "generated" in t.method for t in report.targets)
+    generated = [target.name for target in report.targets if "generated" in target.method]
+    on_vulkan = 0 if "not-run" in {f.code for f in report.findings} and not os.getenv("CI") else 3
+    assert generated == ["ncnn-arm", *["ncnn-vulkan"] * on_vulkan]
+    assert report.repeats == 3
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_whisper_transcribes_any_rate_and_length(cli):
     import soundfile
     import soxr

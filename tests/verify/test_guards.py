@@ -68,13 +68,46 @@ def test_the_mask_builders_of_transformers_need_no_guard(family):
     assert not [f for f in findings if f.is_error or "the loader refuses" in f.next]
 
 
-def test_a_guard_that_ncnn_cannot_compute_leaves_the_others(converts):
+def test_a_guard_that_ncnn_cannot_compute_is_an_error(refused):
     def model(x):
-        torch._check_tensor_all(x < 900)
         return x if torch.linalg.eigvalsh(x.diag()).max() > 99 else x * 2
 
-    converted = converts(model, SIGNED)
-    (unchecked,) = (f for f in converted.result.report.findings if "nothing checks" in f.next)
-    assert "eigvalsh" in unchecked.origin.source
-    with pytest.raises(patcher.UsageError, match="_check_tensor_all"):
-        converted.loaded(SIGNED * 1000)
+    (finding,) = refused(model, SIGNED)
+    assert (finding.code, "eigvalsh" in finding.origin.source) == ("unsupported-op", True)
+
+
+def test_a_size_that_no_guard_could_check_is_an_error(refused):
+    (finding,) = refused(lambda x: x * len(x.unique()), SIGNED)
+    assert finding.code == "frozen-value"
+
+
+def scaled_if_pixels(x):
+    return x / 255 if x.max() > 200 else x * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*frozen-value")
+def test_a_saved_trace_and_a_patched_model_check_their_assumption(tmp_path):
+    x, pixels = torch.rand(1, 8), torch.full((1, 8), 250.0)
+    patcher.trace(scaled_if_pixels, x).save(tmp_path / "m.pt")
+    for model in torch.jit.load(tmp_path / "m.pt"), patcher.patch(scaled_if_pixels, x):
+        assert torch.equal(model(x + 1), (x + 1) * 2)
+        with pytest.raises((torch.jit.Error, patcher.UsageError), match="a branch stays False"):
+            model(pixels)
+
+
+class Kept(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x):
+        self.total = self.total * 0.5 + x
+        return scaled_if_pixels(x) + self.total + torch.randn(8), x[x > 0]
+
+
+def test_verify_takes_our_own_files_with_a_guard_state_noise_and_a_count(cli):
+    cli("convert", f"{__name__}:Kept", "inputshape=[8]")
+    roles = {blob.role for blob in patcher.load("Kept").manifest.outputs}
+    assert roles == {None, "guard", "state", "count"}
+    done = cli("verify", f"{__name__}:Kept", "inputshape=[8]", "--ncnn", "Kept.ncnn.param")
+    assert "and a run of" in done.stdout

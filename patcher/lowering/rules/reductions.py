@@ -80,7 +80,7 @@ def softmax(x: Tensor, dim: int, *dtype: Any) -> Tensor:
 )
 def log_softmax(x: Tensor, dim: int, *dtype: Any) -> Tensor:
     shifted = x.float() - _kept(aten.amax, x, dim)
-    return shifted - _kept(aten.sum.dim_IntList, shifted.exp(), dim).log()
+    return shifted - _kept(aten.sum.dim_IntList, shifted.exp(), dim).clamp(min=1).log()
 
 
 @rule(aten.logsumexp, why="ncnn's logsumexp overflows above 88")

@@ -51,7 +51,7 @@ def header(stem: str, manifest: Manifest) -> str:
     tables += [_spec("encoder", manifest.encoder, manifest)] if manifest.encoder else []
     tables += [_generation(manifest)] if manifest.generation else []
     public = [_GENERATOR] if manifest.generation else _caller(manifest)
-    public += [_picture(picture, manifest)] if picture else []
+    public += [picture_function(picture, manifest)] if picture else []
     public += [_labels(manifest.labels)] if manifest.labels else []
     return "\n".join([
         commented(f"Runs {manifest.param} in stock ncnn. Written by pnnx-patcher; do not edit."),
@@ -195,7 +195,7 @@ def _generation(manifest: Manifest) -> str:
     return _block("inline Generation generation()", ["Generation model;", *lines, "return model;"])
 
 
-def _picture(picture: Picture, manifest: Manifest) -> str:
+def picture_function(picture: Picture, manifest: Manifest) -> str:
     rank = len(next(blob for blob in manifest.inputs if blob.name == picture.input).shape)
     shape = braced([*[1] * (rank - 3), len(picture.mean), *picture.size])
     scaling, box = picture.scaling_and_box

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernels.cases import Case
+from kernel_sweep.cases import Case
 from patcher.net.kinds import depth_of
 from patcher.net.layers import Layer, as_text
 from patcher.net.layouts import slots_of

@@ -6,8 +6,8 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from kernels.cases import FAMILIES, Case
-from kernels.comparing import differences, emulated, net_of
+from kernel_sweep.cases import FAMILIES, Case
+from kernel_sweep.comparing import differences, emulated, net_of
 from patcher.net.faults import avoid_faults, faults_in
 from patcher.toolchain.process import Python
 
