@@ -20,8 +20,9 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.jit._serialization import load as load_trace
 from torch.jit._trace import trace as stock_trace
 from torch.jit._trace import trace_module as stock_trace_module
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy import printers
@@ -69,13 +70,14 @@ def whole_operators() -> Iterator[None]:
 def modes_restored() -> Iterator[None]:
     """An interrupt can land between entering a mode and the `try` that would leave it."""
     state = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
+    flags = {k: x for k, x in vars(_python_dispatch).items() if k.startswith("_is_in_")}
     with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
         try:
             yield
         finally:
             while torch._C._len_torch_dispatch_stack() > state[0]:
-                mode = _get_current_dispatch_mode()
-                mode.__exit__(None, None, None)  # type: ignore[union-attr]
+                _python_dispatch._pop_mode()
+            vars(_python_dispatch).update(flags)
             while torch._C._len_torch_function_stack() > state[1]:
                 torch._C._pop_torch_function_stack()
 

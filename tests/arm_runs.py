@@ -1,5 +1,9 @@
 """Runs converted files in aarch64 ncnn with its default options."""
 
+import json
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -25,6 +29,13 @@ def is_right(actual, expected):
         np.abs(got - want).max() <= (0.02 * np.abs(want).max() if want.dtype.kind == "f" else 0)
         for got, want in pairs
     )
+
+
+def without_masks(converted):
+    param, manifest = (Path(f"{converted.stem}.{end}") for end in ("ncnn.param", "patcher.json"))
+    param.write_text(re.sub(r" 31=\d+", "", param.read_text()))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"digests": {}}))
+    return converted
 
 
 def on_arm(stem, *inputs):

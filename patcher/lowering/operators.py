@@ -87,7 +87,8 @@ class Lowerer(Rewriter):
         call = op, map_leaves(SYMBOLIC, settle, args), kwargs, type_of(node)
         for patch in () if is_taken or _involves_complex(args, ()) else self._rules(op, EXACT):
             try:
-                return self._attempt(patch, patch, call, [])
+                if result := self._attempt(patch, patch, call, []):
+                    return result
             except _Crash as crash:
                 return self._give_up(*call, *crash.args)
         return None

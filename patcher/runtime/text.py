@@ -15,9 +15,9 @@ Messages = Sequence[Mapping[str, str]]
 
 _BROKEN = "\ufffd"  # stands for bytes that are no whole character, or not yet
 # What transformers' `clean_up_tokenization_spaces` removes, and the ends of a text that may be it.
-_SPACES = re.compile(r" (')( )| (\.|\?|!|,|n't|'m|'s|'ve|'re)")
+_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 _OPEN_END = re.compile(rf"({_BROKEN}+)$")
-_OPEN_END_OR_SPACE = re.compile(rf"({_BROKEN}+| (n|n'|'|'v|'r)?)$")
+_OPEN_END_OR_SPACE = re.compile(rf"({_BROKEN}+| [ n'vr]*)$")
 
 
 class Tokenizer:
@@ -48,13 +48,14 @@ class Tokenizer:
         """The text as it comes. A character that spans several tokens comes whole."""
         held, open_end = "", _OPEN_END_OR_SPACE if self._cleans_up else _OPEN_END
         for piece in self._decoded(token for token in ids if token not in self._hidden):
-            held += piece
-            held = (
-                _SPACES.sub(lambda found: found[1] or found[3], held) if self._cleans_up else held
-            )
-            ready, held = [*open_end.split(held), ""][:2]
-            yield from filter(None, [ready])
-        yield from filter(None, [held])
+            ready, held = [*open_end.split(held + piece), ""][:2]
+            yield from filter(None, [self._cleaned(ready)])
+        yield from filter(None, [self._cleaned(held)])
+
+    def _cleaned(self, text: str) -> str:
+        for spaced in _SPACED if self._cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def _decoded(self, ids: Iterable[int]) -> Iterator[str]:
         """A token's text depends on the one before it, so each is decoded behind that one."""

@@ -81,15 +81,13 @@ def _with_media(source: Source, inputs: Any) -> Call:
 
 def _call_for(source: Source, shapes: Sequence[InputShape], key: str, shapes_only: bool) -> Call:
     has_values = source.inputs is not None
-    if isinstance(given := source.inputs, dict):  # an optional input needs no shape of its own
-        names = [name for name, x in given.items() if isinstance(x, Tensor)]
-        for place, name in enumerate(names):
-            if name in source.optional and len(shapes) < len(names):
-                shapes = [*shapes[:place], shapes[0], *shapes[place:]]
     stand_ins = (torch.ones(1),) * len(shapes)
     if source.form and len(source.form.names) == len(shapes):
         stand_ins = source.form.fill(stand_ins)
     subject = Subject(source.model, source.inputs if has_values else stand_ins)
+    for place, name in enumerate(subject.names):  # an optional input needs no shape of its own
+        if name in source.optional and len(shapes) < len(subject.names):
+            shapes = [*shapes[:place], shapes[0], *shapes[place:]]
     if len(shapes) != len(subject.names):
         raise UsageError(f"{key} has {len(shapes)} shapes for the inputs {subject.names}")
     subject.traced = _traced_types(source, len(shapes))

@@ -16,40 +16,48 @@ Prepare = Callable[[np.ndarray], np.ndarray]  # from rows, columns and RGB to th
 
 # Mean differences, in levels of 255. Rounding to whole levels alone gives the first.
 _EXACT, _ALLOWED = 0.35, 1.5
-# Heights and widths, as multiples of the input's. They are wider, taller and smaller than it.
-_PROBES = (1.31, 2.13), (2.07, 1.19), (0.61, 0.83)
+# Heights and widths, as multiples of the input's. Shrinking them shows the filter.
+_LARGE_PROBES = (1.31, 2.13), (2.07, 1.19)
+# In pixels. Their proportions leave fractions and margins of every kind, which shows the rounding.
+_SMALL_PROBES = (48, 64), (37, 59), (71, 43), (41, 47), (67, 53), (29, 61), (83, 49)
 _LONGEST_PROBE = 1500
 
 
 def fitted_picture(name: str, size: list[int], prepare: Prepare) -> Picture | None:
     """None if no description gives the library's values."""
     shrunk = min(1, _LONGEST_PROBE / 2 / max(size))
-    shapes = [(int(a * size[0] * shrunk) | 1, int(b * size[1] * shrunk)) for a, b in _PROBES]
-    results = [(x, prepare(x)) for x in map(_photograph, shapes)]
+    large = [(int(a * size[0] * shrunk) | 1, int(b * size[1] * shrunk)) for a, b in _LARGE_PROBES]
     # Some processors keep a picture's proportions, and the files take only those of `size`.
-    if not (probes := [(x, y) for x, y in results if list(y.shape[1:]) == size]):
-        shapes = [(2 * size[0], 2 * size[1])]
-        probes = [(x := _photograph(shapes[0]), prepare(x))]
-        if list(probes[0][1].shape[1:]) != size:
-            return None
-    shapes = [x.shape[:2] for x, _ in probes]
+    for shapes in [*large, *_SMALL_PROBES], [(2 * size[0], 2 * size[1])]:
+        results = ((x, prepare(x)) for x in map(_photograph, shapes))
+        if probes := [(x, y) for x, y in results if list(y.shape[1:]) == size]:
+            break
+    else:
+        return None
+    shapes = [x.shape[:2] for x, _ in probes[: len(large)]]
     plain = _with_levels(name, size, prepare, shapes[0])
-    errors: dict[str, float] = {}
+    known: dict[object, float] = {}
+
+    def error_on(picture: Picture, pixels: np.ndarray, wanted: np.ndarray) -> float:
+        sides = picture.scaled(*pixels.shape[:2])
+        offsets = (PLACEMENTS[picture.placement](a - b) for a, b in zip(size, sides, strict=True))
+        if (key := (id(pixels), picture.interpolation, *sides, *offsets)) not in known:
+            gaps = np.abs(picture.prepared(pixels) - wanted).mean((1, 2))
+            known[key] = 255 * float((gaps * np.abs(picture.std)).mean())
+        return known[key]
 
     def error(picture: Picture) -> float:
-        if str(picture) not in errors:
-            gaps = (np.abs(picture.prepared(x) - y).mean((1, 2)) * picture.std for x, y in probes)
-            errors[str(picture)] = 255 * max(float(each.mean()) for each in gaps)
-        return errors[str(picture)]
+        return float(np.mean([error_on(picture, *probe) for probe in probes]))
 
     scaled = [_scaled_size(prepare, plain, shape) for shape in shapes]
-    best = min(_scalings(plain, shapes, scaled), key=error)
-    while error(best) > _EXACT and error(better := min(_neighbours(best), key=error)) < error(best):
-        best = better
+    best = min(_scalings(plain, shapes, scaled), key=lambda x: max(error(x), _EXACT))
+    for others in (_filters, _roundings, _boxes) * 2:
+        if max(error_on(best, *probe) for probe in probes) > _EXACT:
+            best = min([best, *others(best)], key=error)
+    if error(best) > _ALLOWED:
+        return None
     scaling, (rows, columns) = best.scaling_and_box
-    if scaling == "cover" and rows == columns:
-        return replace(best, resize=rows) if error(best) <= _ALLOWED else None
-    return best if error(best) <= _ALLOWED else None
+    return replace(best, resize=rows) if scaling == "cover" and rows == columns else best
 
 
 def _photograph(shape: tuple[int, int]) -> np.ndarray:
@@ -94,21 +102,26 @@ def _scalings(
     picture: Picture, shapes: list[tuple[int, ...]], scaled: list[list[float]]
 ) -> Iterator[Picture]:
     """Those that give the measured sizes, to within their rounding."""
-    boxes = {"stretch": np.mean, "cover": np.min, "fit": np.max}
-    for scaling, side in boxes.items():
-        box = picture.size if scaling == "fit" and len(shapes) < len(_PROBES) else side(scaled, 0)
-        scaling_one = replace(picture, scaling=scaling, box=[max(round(x), 1) for x in box])
-        sizes = [scaling_one.scaled(*shape) for shape in shapes]
+    measured = np.mean(scaled, 0), np.min(scaled, 0), np.max(scaled, 0), picture.size
+    for scaling, box in zip(("stretch", "cover", "fit", "fit"), measured, strict=True):
+        guess = replace(picture, scaling=scaling, box=[max(round(x), 1) for x in box])
+        if scaling == "fit" and picture.fill is None:
+            continue
+        sizes = [guess.scaled(*shape) for shape in shapes]
         if scaling == "stretch" or np.allclose(sizes, scaled, rtol=0.02, atol=2):
-            yield from (replace(scaling_one, placement=x) for x in ("centre", "corner"))
+            yield from (replace(guess, placement=x) for x in ("centre", "corner"))
 
 
-def _neighbours(picture: Picture) -> Iterator[Picture]:
+def _filters(picture: Picture) -> Iterator[Picture]:
+    return (replace(picture, interpolation=x) for x in (*FILTERS, *NEAREST))
+
+
+def _roundings(picture: Picture) -> Iterator[Picture]:
+    return (replace(picture, rounding=a, placement=b) for a, b in product(ROUNDINGS, PLACEMENTS))
+
+
+def _boxes(picture: Picture) -> Iterator[Picture]:
     rows, columns = picture.scaling_and_box[1]
-    yield from (replace(picture, interpolation=x) for x in (*FILTERS, *NEAREST))
-    yield from (
-        replace(picture, rounding=a, placement=b) for a, b in product(ROUNDINGS, PLACEMENTS)
-    )
     for down, across in product((-1, 0, 1), repeat=2):
         yield replace(picture, box=[max(rows + down, 1), max(columns + across, 1)])
 

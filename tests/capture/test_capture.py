@@ -1,5 +1,7 @@
 """Every kind of model gives the same graph, with each call's module and line."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -94,6 +96,12 @@ def test_an_operator_that_no_output_needs_is_no_obstacle(converts):
         "Input",
         "ReLU",
     ]
+
+
+def test_an_object_that_hides_tensors_is_refused(refused, converts):
+    (finding,) = refused(lambda x: (x + 1, SimpleNamespace(kept=[x * 2])), torch.randn(3))
+    assert (finding.code, "SimpleNamespace" in finding.message) == ("output-dropped", True)
+    assert converts(lambda x: (x + 1, SimpleNamespace(name="a")), torch.randn(3)).result.report.ok
 
 
 def test_writes_through_views(converts):

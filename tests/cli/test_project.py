@@ -137,6 +137,32 @@ def test_the_cache_misses_no_change(project, command):
     assert "aten._unique2" in check(status=1)[0]
 
 
+SWITCHED = """\
+import os
+{imports}
+def activate(x):
+    return x.unique() if {condition} else x.relu()
+"""
+
+
+@pytest.mark.parametrize(
+    ("imports", "condition"),
+    [
+        ("", "os.environ.get('NET_MODE')"),
+        ("", "os.path.exists('data/late/switch')"),
+        ("import subprocess", "subprocess.getoutput('cat data/late/switch 2>&-')"),
+    ],
+)
+def test_the_cache_sees_what_else_a_model_reads(imports, condition, project, command):
+    (project / "nets/helper.py").write_text(SWITCHED.format(imports=imports, condition=condition))
+    (project / "data/late").mkdir(parents=True)
+    command("check")
+    (project / "data/late/switch").write_text("on")
+    command("check", status=1, env={"NET_MODE": "a secret"} if "environ" in condition else {})
+    stored = Path(os.environ["PNNX_PATCHER_CACHE"], "checks").glob("*")
+    assert not any("a secret" in path.read_text() for path in stored)
+
+
 def test_the_hook_lets_a_good_commit_through_and_blocks_a_bad_one(project, tmp_path_factory):
     hooks = tmp_path_factory.mktemp("hooks")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -68,7 +68,9 @@ def layer_norm(x):
 
 @pytest.mark.parametrize(("norm", "layer"), [(rms_norm, "RMSNorm"), (layer_norm, "LayerNorm")])
 def test_hand_written_norms(norm, layer, converts):
-    assert converts(norm, torch.randn(1, 5, 9)).layers == ["Input", layer]
+    linear = nn.Linear(9, 9)
+    layers = converts(lambda x: norm(linear(x)), torch.randn(1, 5, 9)).layers
+    assert layers == ["Input", "Gemm", layer]
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])

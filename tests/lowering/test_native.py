@@ -49,6 +49,8 @@ def native_call(op):
         return lambda x: op([x, fixed(1, 4, 2, 9)], 2), SHAPE
     if name == "col2im":
         return lambda x: op(x, [4, 4], [2, 2], [1, 1], [0, 0], [1, 1]), (1, 8, 9)
+    if name in ("log", "log10", "log1p", "reciprocal", "rsqrt"):
+        return lambda x: op(x.abs() + 0.1), SHAPE
     return lambda x: op(x, *ARGUMENTS.get(name, ())), SHAPE
 
 

@@ -1,6 +1,7 @@
 """int8 and int4 files, judged here against PyTorch on inputs that the export never saw."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -256,3 +257,33 @@ def test_winograd_is_allowed_only_where_no_input_overflows_it(channels, may_use_
     (layer,) = layers_of(tmp_path / "m", "Convolution")
     assert layer.setting(8) and (layer.setting(31) & 64 == 0) == may_use_winograd
     assert decibels(model(x.abs()), output_of(tmp_path / "m", x.abs())) > 30
+
+
+def test_padding_does_not_count_as_agreement(tmp_path):
+    linear = nn.Linear(64, 64)
+
+    def places(x):
+        return (linear(x).flatten() > 1.45).nonzero()[:, 0]
+
+    example, *samples = torch.randn(41, 32, 64)
+    options = {"quantize": "int8", "calibration": samples, "max_loss": 20}
+    report = patcher.export(places, tmp_path / "m.pt", example, **options).report
+    loaded, agreed = patcher.load(tmp_path / "m"), []
+    for x in samples[3::4]:
+        agreed += [a == b for a, b in zip_longest(loaded(x)["output"], places(x).tolist())]
+    assert report.quantization.figures[0].value == pytest.approx(np.mean(agreed), abs=0.05)
+    assert np.mean(agreed) < 0.99
+
+
+def test_samples_that_are_not_scaled_as_the_example_are_refused(tmp_path):
+    samples = list(torch.randint(256, (8, 1, 16), dtype=torch.uint8))
+    with pytest.raises(patcher.UsageError, match=r"uint8 values up to \d+, and the example"):
+        options = {"quantize": "int8", "calibration": samples}
+        patcher.export(nn.Linear(16, 8), tmp_path / "m.pt", torch.rand(1, 16), **options)
+
+
+def test_a_file_that_the_samples_lack_is_named(tmp_path):
+    samples = (np.load(tmp_path / name) for name in ["gone.npy"])
+    with pytest.raises(patcher.UsageError, match=r"gone\.npy: No such file"):
+        options = {"quantize": "int8", "calibration": samples}
+        patcher.export(nn.Linear(16, 8), tmp_path / "m.pt", torch.rand(1, 16), **options)

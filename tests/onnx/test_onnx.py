@@ -62,9 +62,12 @@ def test_optional_operands_and_a_dynamic_length(opset, skip, bias, softplus, cli
 
     width = 18 if bias else 14
     save(Fn(model), "in.onnx", torch.randn(2, width, 5), opset=opset, dynamic={0: "b", 2: "n"})
-    assert "right up to a length of" in cli("onnx", "in.onnx", "out.onnx").stdout
+    assert "fail beyond a length of 4079" in cli("onnx", "in.onnx", "out.onnx").stdout
     for x in (torch.randn(1, width, 1), torch.randn(5, width, 333)):
         assert_close(run("out.onnx", x)[0], model(x))
+    run("out.onnx", torch.randn(1, width, 4079))
+    with pytest.raises(Exception, match="scan_is_longer_than_4079"):
+        run("out.onnx", torch.randn(1, width, 4080))
     cli("onnx", "in.onnx", "fixed.onnx", f"inputshape=[1,{width},37]")
     assert "Shape" not in operators("fixed.onnx")
 

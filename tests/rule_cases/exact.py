@@ -52,3 +52,19 @@ case(
     lambda: torch.randint(-4, 5, (1, 5, 7, 2)) / 4,
 )
 case("exact_mish", lambda x: F.mish(x.masked_fill(x < -1, -1e9)), signed(37))
+case(
+    "wrapping_arithmetic",
+    lambda a, b: ((a * b + a).float(), (-a).float(), (a.to(torch.int8) - 100).float()),
+    *[lambda: torch.randint(256, (37,), dtype=torch.uint8)] * 2,
+)
+case(
+    "reciprocal inverse_root log1p",
+    lambda x: (x.reciprocal(), x.rsqrt(), (x - 1).log1p()),
+    every(torch.arange(37.0) % 5),
+)
+case(
+    "attention_with_infinite_mask",
+    lambda x, keep: F.scaled_dot_product_attention(x, x, x, keep.log()),
+    signed(1, 2, 4, 8),
+    lambda: torch.ones(4, 4).tril(-1)[torch.randperm(4)],
+)

@@ -78,6 +78,14 @@ def test_the_log_form_refuses_data_that_would_overflow():
         scan(*scan.inputs(30))
 
 
+def test_the_files_of_the_log_form_refuse_such_data_too(converts):
+    scan = Scan(steps=1, method="log")
+    u, delta, *others = scan.inputs(30)
+    converted = converts(scan, u, delta, *others)
+    with pytest.raises(patcher.UsageError, match="no chunk of a scan in the log form decays"):
+        converted.ncnn(u, delta.abs() * 40, *others)
+
+
 @pytest.mark.parametrize("form", ["chunked", "heads"])
 def test_a_dynamic_length_has_a_bound_that_the_loader_keeps_to(form, converts):
     scan = Scan(**FORMS[form])

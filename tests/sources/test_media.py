@@ -12,6 +12,7 @@ from PIL import Image
 from torch import nn
 
 import patcher
+from patcher.sources.media import open_picture
 
 
 def save_photo(name, width=40, height=30):
@@ -34,6 +35,12 @@ def test_a_photograph_a_profile_and_the_page(cli):
 
     Path("cut.png").write_bytes(b"\x89PNG")
     assert "cannot read the picture" in cli("check", "net.pt", "input=cut.png", status=2).stderr
+
+
+def test_a_picture_of_16_bits_is_the_same_picture(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7))
+    Image.fromarray((pixels * 257).astype(np.uint16)).save(tmp_path / "deep.png")
+    assert np.array_equal(np.asarray(open_picture(tmp_path / "deep.png"))[..., 1], pixels)
 
 
 def test_a_sound_at_another_rate(cli):

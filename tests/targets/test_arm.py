@@ -1,25 +1,16 @@
 """Each cause of a wrong result on ARM, run in aarch64 ncnn with its default options."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from arm_runs import EMULATOR_CACHE, is_right, needs_arm, on_arm
+from arm_runs import EMULATOR_CACHE, is_right, needs_arm, on_arm, without_masks
 from torch import nn
 
 import patcher
 from patcher.toolchain.systems import IS_ARM
-
-
-def without_masks(converted):
-    param = Path(f"{converted.stem}.ncnn.param")
-    param.write_text(re.sub(r" 31=\d+", "", param.read_text()))
-    manifest = Path(f"{converted.stem}.patcher.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"digests": {}}))
-    return converted
 
 
 def ids_into_two_tables():

@@ -1,7 +1,6 @@
 """What fp16 cannot hold is named, kept in fp32, and proved on Vulkan."""
 
 import json
-import re
 from pathlib import Path
 
 import judge
@@ -9,6 +8,7 @@ import models
 import numpy as np
 import pytest
 import torch
+from arm_runs import without_masks
 from torch import nn
 
 import patcher
@@ -90,8 +90,7 @@ def test_risks_are_named_with_no_gpu():
 def test_a_model_that_gives_inf_on_vulkan_is_named_mended_and_then_matches(vulkan, converts, cli):
     model, x = overflowing()
     unmended, expected = converts(model, x, fp16=True), model(x).detach().numpy()
-    param = Path(f"{unmended.stem}.ncnn.param")
-    param.write_text(re.sub(r" 31=\d+", "", param.read_text()))
+    without_masks(unmended)
     assert not np.allclose(on_vulkan(unmended, MODES[1], x)[0], expected, atol=0.1)
     words = "--ncnn", f"{unmended.stem}.ncnn.param", "--target", "ncnn-vulkan", "--repeat", 0
     text = cli("verify", f"{__name__}:overflowing", *words, status=1).stdout

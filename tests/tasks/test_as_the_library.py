@@ -152,27 +152,11 @@ def test_whispers_timestamps_are_no_part_of_the_text(tmp_path):
 
 
 def test_spaces_are_cleaned_up_as_the_tokenizer_asks(tmp_path):
-    words = [
-        "[PAD]",
-        "[UNK]",
-        "[CLS]",
-        "[SEP]",
-        "[MASK]",
-        "a",
-        "it",
-        "is",
-        "'",
-        "s",
-        "n",
-        "t",
-        ",",
-        ".",
-        "?",
-    ]
-    vocabulary = {word: n for n, word in enumerate(words)}
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] a it is ' s n t , . ?"
+    vocabulary = {word: n for n, word in enumerate(words.split())}
     own = T.BertTokenizer(vocab=vocabulary, clean_up_tokenization_spaces=True)
     ours = shipped(own, tmp_path)
-    for ids in np.random.default_rng(0).integers(5, 15, (50, 3)).tolist():
+    for ids in np.random.default_rng(0).integers(5, 15, (300, 6)).tolist():
         assert "".join(ours.pieces(ids)) == own.decode(ids)
 
 
@@ -180,7 +164,7 @@ def test_a_stream_survives_stray_bytes():
     vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"\u2581Hi": 256}
     backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
-    backend.decoder = decoders.Sequence(steps)
-    ours = text.Tokenizer(json.dumps(json.loads(backend.to_str())).encode(), {})
+    backend.decoder = decoders.Sequence([*steps])
+    ours = text.Tokenizer(backend.to_str().encode(), {})
     pieces = ours.pieces([256, 0x0A, 0xF0, 256, *"é".encode(), 0xF0])
     assert "".join(pieces) == " Hi\n\ufffd Hié\ufffd"

@@ -148,4 +148,4 @@ def test_a_value_outside_a_rules_domain_is_refused(converts):
 def test_the_spread_of_a_selection(spread, tmp_path):
     patcher.export(lambda x: spread(x[x > 0]), tmp_path / "m.pt", torch.randn(1, 64), fp16=False)
     x = torch.randn(1, 64) + 1
-    assert patcher.load(tmp_path / "m")(x)["output"] == pytest.approx(spread(x[x > 0]), rel=1e-4)
+    np.testing.assert_allclose(patcher.load(tmp_path / "m")(x)["output"], spread(x[x > 0]), 1e-4)

@@ -78,7 +78,7 @@ def test_a_guard_that_ncnn_cannot_compute_is_an_error(refused):
 
 def test_a_size_that_no_guard_could_check_is_an_error(refused):
     (finding,) = refused(lambda x: x * len(x.unique()), SIGNED)
-    assert finding.code == "frozen-value"
+    assert "size of its result follows the values" in finding.why
 
 
 def scaled_if_pixels(x):
