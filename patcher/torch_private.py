@@ -101,7 +101,7 @@ def assert_in_graph(holds: torch.Tensor, message: str) -> None:
               -> ()
           return (%holds)
     """)
-    graph.insertGraph(check, [torch._C._get_value_trace(holds), graph.insertConstant(message)])
+    graph.insertGraph(check, [torch._C._get_value_trace(holds), graph.insertConstant(message)])  # type: ignore[attr-defined]
 
 
 def announce_export() -> AbstractContextManager[None]:

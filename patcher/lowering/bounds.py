@@ -35,6 +35,14 @@ def _rising(function: Callable[[float], float], least: float) -> Callable[[Inter
     return lambda x: (function(x[0]) if x[0] >= least else -math.inf, math.inf)
 
 
+def _elu(x: Interval, alpha: Interval = (1, 1)) -> Interval:
+    return min(x[0], -alpha[0]) if x[0] < 0 else 0, math.inf
+
+
+def _hardtanh(x: Interval, low: Interval = (-1, -1), high: Interval = (1, 1)) -> Interval:
+    return low[0], high[1]
+
+
 _FORMULAS: dict[Any, Callable[..., Interval]] = {
     **{family: rule for family, rule in ARITHMETIC.items() if family is not aten.remainder},
     aten.abs: lambda x: (max(x[0], -x[1], 0), max(-x[0], x[1])),
@@ -43,8 +51,8 @@ _FORMULAS: dict[Any, Callable[..., Interval]] = {
     aten.exp: lambda x: (math.exp(min(x[0], 80)), math.inf),
     aten.log: _rising(math.log, SMALLEST),
     aten.log1p: _rising(math.log1p, 0),
-    aten.elu: lambda x, alpha=(1, 1): (min(x[0], 0, -alpha[0]) if x[0] < 0 else 0, math.inf),
-    aten.hardtanh: lambda x, low=(-1, -1), high=(1, 1): (low[0], high[1]),
+    aten.elu: _elu,
+    aten.hardtanh: _hardtanh,
     aten.rsqrt: lambda x: _NOT_NEGATIVE,
     aten.reciprocal: lambda x: _NOT_NEGATIVE if x[0] >= 0 else ANYTHING,
 }

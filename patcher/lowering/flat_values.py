@@ -90,7 +90,7 @@ def _sources(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
     for operand in operands:
         own = type_of(operand).shape
         if kind is Kind.PERMUTE:
-            axes = [node.args[1][axis]]  # type: ignore[index]
+            axes: list[int] = [node.args[1][axis]]  # type: ignore[index, list-item]
         elif kind is Kind.RESHAPE:
             inner = [math.prod(shape[axis + 1 :])]
             axes = [n for n in range(len(own)) if same_sizes([math.prod(own[n + 1 :])], inner)]

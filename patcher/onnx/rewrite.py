@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -85,7 +86,7 @@ def rewrite_onnx(
                 part = (
                     _stub(node) if scans.stub else maker.scan(node, scans.method, scans.chunk_size)
                 )
-            operands = part.operands
+            operands: list[Any] = part.operands
             if part.longest and node.op_type != "Einsum":
                 unchecked = node.inputs[0]
                 added += fail_beyond(node, part.longest)

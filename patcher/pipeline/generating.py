@@ -12,9 +12,11 @@ from patcher.errors import ExportError
 from patcher.net.caching import with_own_cache
 from patcher.net.net import Net
 from patcher.net.tying import find_tie
+from patcher.pipeline.proving import layer_times, prove_steady
+from patcher.pipeline.quantized_files import float_graph
 from patcher.pipeline.quantized_generator import quantized_generator
 from patcher.pipeline.writing import GENERATOR_FILES, Bundle, Proved
-from patcher.report.findings import Finding
+from patcher.report.findings import Finding, Origin
 from patcher.report.summary import Report, TargetResult
 from patcher.runtime.generation import ASSETS
 from patcher.runtime.manifest import CACHE, LENGTH, POSITIONS, Manifest, evaluate_formula, names_in
@@ -38,10 +40,15 @@ def bundle_generator(
     floats = files = _written(task, scratch, report, graphs)
     spec.on_step("Generating in PyTorch")
     texts = task.texts()
-    _prove(Runs(floats, spec.timeout), texts, spec, report)
+    _prove(runs := Runs(floats, spec.timeout), texts, spec, report)
+    prove_steady(runs, texts, lambda layer: Origin(), spec, report)
     if wanted := spec.quantization:
         join = partial(_written, task, scratch, Report())
         files = quantized_generator(task, graphs, floats, join, wanted, spec, report)
+    if spec.profile:
+        nets = (float_graph(graphs[x], False, spec).net for x in (DECODER, ENCODER) if x in graphs)
+        origins = [{layer.name: layer.origin for layer in net} for net in nets]
+        report.profile = layer_times(files, texts.trials[1], origins, spec)
     manifest, folder = Manifest.read(files.manifest), files.folder
     names = {**_NAMES, "ncnnparam": manifest.param, "ncnnbin": manifest.bin}
     paths = {key: folder / name for key, name in names.items() if (folder / name).exists()}

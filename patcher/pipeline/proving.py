@@ -1,6 +1,6 @@
 """The stage that proves ncnn files, whoever made them. It changes no file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
@@ -10,11 +10,13 @@ from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, raise_errors
 from patcher.graph.ir import Program, type_of
 from patcher.graph.sizes import Binding
+from patcher.net.layers import read_layers
 from patcher.pipeline.preparing import Prepared
 from patcher.pipeline.through_pnnx import Built
 from patcher.report.findings import Finding, Origin
 from patcher.report.profile import LayerTime
 from patcher.report.summary import Report
+from patcher.runtime.manifest import Manifest
 from patcher.sources.spec import ExportSpec
 from patcher.sources.subject import shapes_of
 from patcher.targets.target import Target
@@ -65,24 +67,27 @@ def prove(
         verdict = runs.verdict(Requirement(Backend(), tests, tolerance))
         if verdict.failures:
             raise ExportError(mismatches(verdict, tests, tolerance, "ncnn", route))
-        report.errors, report.trials, report.repeats = (
-            verdict.errors,
-            len(tests.trials),
-            spec.repeats,
-        )
+        report.errors, report.trials = verdict.errors, len(tests.trials)
         report.findings += fault_findings(runs.runner(), example)
         if verdict.has_near_ties:
             report.findings.append(_NEAR_TIES)
         for target in targets:
             target.check_files(runs, tests, origin_of, report)
         raise_errors(report)
-        for backend in thread_counts() if spec.repeats else ():
-            spec.on_step(f"Repeating on {backend.name}")
-            runner = runs.runner(backend)
-            report.findings += repeat_findings(runner, tests, spec.repeats, tolerance, origin_of)
-        raise_errors(report)
+        prove_steady(runs, tests, origin_of, spec, report)
     if spec.profile:
-        report.profile += layer_times(runs.files, example, origins(), spec)
+        report.profile = layer_times(runs.files, example, [origins()], spec)
+
+
+def prove_steady(
+    runs: Runs, tests: TestSet, origin_of: Callable[[str], Origin], spec: ExportSpec, report: Report
+) -> None:
+    report.repeats, tolerance = spec.repeats, spec.tolerance_for(spec.fp16)
+    for backend in thread_counts() if spec.repeats else ():
+        spec.on_step(f"Repeating on {backend.name}")
+        runner = runs.runner(backend)
+        report.findings += repeat_findings(runner, tests, spec.repeats, tolerance, origin_of)
+    raise_errors(report)
 
 
 def prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report) -> None:
@@ -98,14 +103,16 @@ def prove_state(prepared: Prepared, runs: Runs, spec: ExportSpec, report: Report
 
 
 def layer_times(
-    files: NcnnFiles, example: Trial, origins: Mapping[str, Origin], spec: ExportSpec
+    files: NcnnFiles, example: Trial, origins: Sequence[Mapping[str, Origin]], spec: ExportSpec
 ) -> list[LayerTime]:
     spec.on_step("Timing each layer")
     times = NcnnRunner(files, spec.timeout, Backend(threads=1)).times(example.arrays)
+    graphs = filter(None, (manifest := Manifest.read(files.manifest), manifest.encoder))
     return [
-        LayerTime(x.name, x.kind, origins.get(x.name, Origin()).module, times[x.name])
-        for x in files.layers
-        if x.name in times
+        LayerTime(x.name, x.kind, places.get(x.name, Origin()).module, seconds[x.name])
+        for graph, places, seconds in zip(graphs, origins, times, strict=True)
+        for x in read_layers(files.folder / graph.param)
+        if x.name in seconds
     ]
 
 

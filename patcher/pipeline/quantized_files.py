@@ -101,7 +101,7 @@ def _quantized_alone(
     if spec.profile:
         origins = {x.name: x.origin for x in floats.net}
         origins |= {x.name: origins[name] for name, form in forms.items() for x in form.layers}
-        report.profile = layer_times(files, graph.built.prepared.tests.trials[0], origins, spec)
+        report.profile = layer_times(files, graph.built.prepared.tests.trials[0], [origins], spec)
     return replace(result, files=files)
 
 

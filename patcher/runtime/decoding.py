@@ -1,6 +1,7 @@
 """One text on its way through the decoder. Its cache stays in ncnn's own `Mat`s."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ _TOKENS_A_CALL = 128  # of a prompt, which bounds the memory that attention take
 class Decoding:
     def __init__(self, decoder: Graph, encoder: Graph | None, source: Any = None) -> None:
         """`source` is the encoder's input."""
-        self._decoder, self._text = decoder, list[int]()
+        self.decoder, self.encoder, self._text = decoder, encoder, list[int]()
         self._mats: dict[str, Any] = {}  # the last outputs, by name
         self._sizes: dict[str, int] = {}
         inputs = decoder.manifest.inputs
@@ -40,13 +41,24 @@ class Decoding:
                 encoder.check_guard(extractor, blob, sizes)
                 self._mats[blob.name] = mat_of(extractor, blob)
         shapes = {blob.name: blob.shape_at(sizes) for blob in encoder.manifest.outputs}
-        inputs = [blob for blob in self._decoder.manifest.inputs if blob.role == ENCODED]
+        inputs = [blob for blob in self.decoder.manifest.inputs if blob.role == ENCODED]
         self._sizes = sizes_in(
-            self._decoder.manifest, [(blob, shapes[blob.name]) for blob in inputs]
+            self.decoder.manifest, [(blob, shapes[blob.name]) for blob in inputs]
         )
 
     def _call(self, ids: Sequence[int], earlier: int) -> np.ndarray:
-        graph, (logits, *others) = self._decoder, self._decoder.manifest.outputs
+        graph, (logits, *others) = self.decoder, self.decoder.manifest.outputs
+        with self.fed(ids, earlier) as (extractor, sizes):
+            for blob in others:
+                if blob.role == GUARD:
+                    graph.check_guard(extractor, blob, sizes)
+                else:
+                    self._mats[blob.name] = mat_of(extractor, blob)
+            return graph.extract(extractor, logits, sizes)[0]
+
+    @contextmanager
+    def fed(self, ids: Sequence[int], earlier: int) -> Iterator[tuple[Any, dict[str, int]]]:
+        graph = self.decoder
         given = {
             None: np.array([ids]),
             POSITIONS: np.arange(earlier, earlier + len(ids))[None],
@@ -66,15 +78,10 @@ class Decoding:
             for blob in (blob for blob in graph.manifest.inputs if blob.role not in given):
                 if (mat := self._carried(blob, sizes)) is not None:
                     extractor.input(blob.blob, mat)
-            for blob in others:
-                if blob.role == GUARD:
-                    graph.check_guard(extractor, blob, sizes)
-                else:
-                    self._mats[blob.name] = mat_of(extractor, blob)
-            return graph.extract(extractor, logits, sizes)[0]
+            yield extractor, sizes
 
     def _carried(self, blob: Blob, sizes: dict[str, int]) -> Any:
         if blob.about in self._mats:
             return self._mats[blob.about]
         # ncnn's own cache starts as no input at all.
-        return None if blob.is_opaque else as_mat(blob, self._decoder.supply(blob, sizes))
+        return None if blob.is_opaque else as_mat(blob, self.decoder.supply(blob, sizes))

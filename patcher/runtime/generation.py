@@ -36,7 +36,7 @@ class Generator:
         random: np.random.Generator,
     ) -> None:
         """`reader` starts a text. It takes the encoder's input, if there is an encoder."""
-        self.manifest, self._reader, self._assets, self._random = manifest, reader, assets, random
+        self.manifest, self.reader, self._assets, self._random = manifest, reader, assets, random
         self._described = manifest.generation or {}
         self._has_encoder = "start" in self._described
         self.was_cut = False  # whether the last text met its length before its end token
@@ -111,7 +111,7 @@ class Generator:
 
     def logits_along(self, prompt: np.ndarray, rest: np.ndarray, source: Any = None) -> np.ndarray:
         """After the prompt, and after each token of the rest."""
-        reader, pieces = self._reader(source), [prompt[0].tolist(), *rest.reshape(-1, 1).tolist()]
+        reader, pieces = self.reader(source), [prompt[0].tolist(), *rest.reshape(-1, 1).tolist()]
         return np.stack([reader.feed(piece) for piece in pieces])
 
     def _asset(self, key: str, lack: str) -> bytes:
@@ -192,7 +192,7 @@ class Generator:
         settings = self._settings(options)
         if not mask.any():
             raise UsageError("the prompt is empty")
-        reader = self._reader(row[mask][None])
+        reader = self.reader(row[mask][None])
         # Padding is not read, but transformers counts it in lengths and in repeats.
         prompt, fed = row.tolist(), int((~mask).sum())
         if self._has_encoder:

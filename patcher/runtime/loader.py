@@ -53,9 +53,9 @@ def _opened(
     decoder = Graph(manifest, stored, threads, options, seed)
     if not (described := manifest.generation):
         return NcnnModel(decoder)
-    encoder = manifest.encoder and Graph(
-        manifest.encoder, stored, threads, options, tables=decoder.tables
-    )
+    encoder = None
+    if manifest.encoder:
+        encoder = Graph(manifest.encoder, stored, threads, options, tables=decoder.tables)
     assets = {key: stored.text(described[key]) for key in ASSETS if key in described}
     return Generator(manifest, partial(Decoding, decoder, encoder), assets, decoder.random)
 
@@ -73,7 +73,7 @@ class NcnnModel:
         is_repeated = len(arrays) > len(names) or given.keys() & named.keys()
         given.update(named)
         for blob in (blob for blob in self.manifest.inputs if blob.is_optional):
-            given.setdefault(blob.name, np.zeros(np.shape(given.get(names[0])), blob.dtype))
+            given.setdefault(blob.name, np.zeros(np.shape(given.get(names[0], 0)), blob.dtype))
         if is_repeated or given.keys() != set(names):
             raise UsageError(
                 f"the model takes {', '.join(names)}; got {len(arrays)} by position and "

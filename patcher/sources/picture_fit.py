@@ -99,7 +99,7 @@ def _scaled_size(prepare: Prepare, picture: Picture, shape: tuple[int, ...]) -> 
 
 
 def _scalings(
-    picture: Picture, shapes: list[tuple[int, ...]], scaled: list[list[float]]
+    picture: Picture, shapes: list[tuple[int, int]], scaled: list[list[float]]
 ) -> Iterator[Picture]:
     """Those that give the measured sizes, to within their rounding."""
     measured = np.mean(scaled, 0), np.min(scaled, 0), np.max(scaled, 0), picture.size

@@ -27,7 +27,7 @@ _POOLINGS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
     "cls": ("cls_token", lambda tokens, mask: _total(tokens, mask * (mask.cumsum(1) == 1))),
     "max": ("max_tokens", lambda tokens, mask: tokens.masked_fill(mask == 0, -1e9).amax(1)),
     "mean": ("mean_tokens", _total),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda *both: _total(*both, power=0.5)),
+    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda x, mask: _total(x, mask, power=0.5)),
     "weightedmean": (
         "weightedmean_tokens",
         lambda tokens, mask: _total(tokens, mask * torch.ones_like(mask).cumsum(1)),

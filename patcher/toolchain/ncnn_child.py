@@ -7,7 +7,8 @@ import json
 import pickle
 import sys
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from patcher.errors import PatcherError
 from patcher.net.layers import read_layers
 from patcher.net.survey import BlobSummary
 from patcher.runtime.generation import Generator
+from patcher.runtime.graph import Graph
 from patcher.runtime.loader import NcnnModel, open_files
 from patcher.runtime.manifest import STATE
 
@@ -47,8 +49,10 @@ def _survey(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
     return summaries
 
 
-def _blobs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+def _blobs(model: NcnnModel | Generator, inputs: list[np.ndarray], number: int) -> Any:
     files: dict[str, str] = {}
+    if isinstance(model, Generator):  # whose blobs belong to no one call
+        return files
     for blob, values in _each_blob(model, inputs, keep=True):
         if isinstance(values, str):
             files[blob] = files[values]
@@ -58,13 +62,26 @@ def _blobs(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
     return files
 
 
-def _times(model: NcnnModel, inputs: list[np.ndarray], number: int) -> Any:
+def _times(model: NcnnModel | Generator, inputs: list[np.ndarray], number: int) -> Any:
+    """For each graph, the seconds of each layer. A decoder is timed on one token after a prompt."""
+    if not isinstance(model, Generator):
+        return [_layer_times(model.graph, partial(model.graph.fed, inputs))]
+    (prompt,), _, *source = inputs
+    text: Any = model.reader(source[0] if source else None)
+    text.feed(prompt.tolist())
+    times = [_layer_times(text.decoder, partial(text.fed, [0], len(prompt)))]
+    if encoder := text.encoder:
+        times.append(_layer_times(encoder, partial(encoder.fed, source)))
+    return times
+
+
+def _layer_times(graph: Graph, fed: Callable[[], Any]) -> dict[str, float]:
     """ncnn computes only what an extraction lacks, so each one times a single layer."""
-    layers = [layer for layer in read_layers(model.graph.param) if layer.kind != "Input"]
+    layers = [layer for layer in read_layers(graph.param) if layer.kind != "Input"]
     runs: list[list[float]] = []
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and sum(map(sum, runs)) < 1):
         runs.append([])
-        with model.graph.fed(inputs) as (extractor, _):
+        with fed() as (extractor, _):
             for layer in layers:
                 start = time.perf_counter()
                 extractor.extract(layer.outputs[0], 1)

@@ -68,8 +68,8 @@ class NcnnRunner:
             for blob, (shape, sample, problem) in found.items()
         }
 
-    def times(self, inputs: Arrays) -> dict[str, float]:
-        """Seconds, by layer."""
+    def times(self, inputs: Arrays) -> list[dict[str, float]]:
+        """For each graph, the seconds by layer."""
         with tempfile.TemporaryDirectory(dir=self.files.folder) as folder:
             return self._ask("times", [inputs], Path(folder))[0]
 

@@ -39,13 +39,15 @@ def repeat_findings(
     unsteady = (
         layer
         for layer in runner.files.layers
-        if any(_largest_change([run[blob] for run in blobs]) for blob in layer.outputs)
+        if any(_largest_change([run[blob] for run in blobs]) for blob in layer.outputs if blobs[0])
     )
     layer = next(unsteady, None)
     why = (
         f"{layer.name} ({layer.kind}) is the first layer that changes"
         if layer
         else _STEADY_IN_PARTS
+        if blobs[0]
+        else ""
     )
     return [
         Finding(

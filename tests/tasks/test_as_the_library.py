@@ -1,7 +1,5 @@
 """Prompts, padding, settings and text, where transformers and tokenizers are the judges."""
 
-import json
-
 import numpy as np
 import pytest
 import torch

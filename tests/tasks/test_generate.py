@@ -14,6 +14,7 @@ from arm_runs import EMULATOR_CACHE, needs_arm
 from generators import SMALL, lively, llama, save_with_tokenizer
 
 import patcher
+from patcher.net.layers import read_layers
 from patcher.runtime.sampling import Settings, pick
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -213,3 +214,11 @@ def test_whisper_transcribes_any_rate_and_length(cli):
     said = json.loads(cli("generate", "whisper_tiny", "--audio", "long.flac", "--json").stdout)
     assert said["text"].count("going to the park") == 2
     assert "not a WAV" in cli("generate", "whisper_tiny", "--audio", __file__, status=2).stderr
+
+
+def test_the_profile_is_of_the_joined_files(tmp_path):
+    _, report = exported(llama(), tmp_path, profile=True)
+    (param,) = tmp_path.glob("*.param")
+    shipped = {x.name for x in read_layers(param) if x.kind != "Input"}
+    assert {x.name for x in report.profile} == shipped
+    assert any("self_attn" in x.module for x in report.profile)

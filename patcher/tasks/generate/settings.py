@@ -43,7 +43,7 @@ def generation_settings(model: Any) -> dict[str, Any]:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
         speech = {key: given[key] for key in _SPEECH if key in given}
-        forced = given.get("forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", 0)
+        forced = given.get("forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", [])
         speech["forced"] = [token for _, token in forced] if forced and forced[0][0] == 1 else []
         described["speech"] = {**speech, "codes": TO_LANGUAGE_CODE}
     return described
