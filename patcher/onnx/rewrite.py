@@ -69,7 +69,7 @@ def rewrite_onnx(
         model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), 11))
     _declare_inputs(model, subject)
     nodes = [n for n in model.graph if n.op_type == "Einsum" or (n.domain, n.op_type) == SCAN]
-    operands = [
+    operands: list[Any] = [
         value for node in nodes for value in node.inputs if value is not None and value.name
     ]
     session = Session(model, [str(v.name) for v in operands if constant_of(v) is None])
@@ -86,7 +86,7 @@ def rewrite_onnx(
                 part = (
                     _stub(node) if scans.stub else maker.scan(node, scans.method, scans.chunk_size)
                 )
-            operands: list[Any] = part.operands
+            operands = part.operands
             if part.longest and node.op_type != "Einsum":
                 unchecked = node.inputs[0]
                 added += fail_beyond(node, part.longest)
