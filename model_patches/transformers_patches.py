@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_patches.mamba_ssm_patches import mamba2_scan
-from patcher import module_patch, selective_scan
+from patcher import marked, module_patch, selective_scan
 
 _WHY = "the number of tokens that an expert gets depends on the values"
 
 
+@marked("experts")
 def _mixture(
     expert: Callable[[int], Tensor], count: int, chosen: Tensor, weights: Tensor
 ) -> Tensor:
@@ -48,27 +49,6 @@ def dense_experts(interface: Any, implementation: Any, default: Any) -> Callable
     return _stacked_experts
 
 
-@module_patch(
-    "transformers.models.mixtral.modeling_mixtral:MixtralSparseMoeBlock.forward",
-    "transformers.models.olmoe.modeling_olmoe:OlmoeSparseMoeBlock.forward",
-    "transformers.models.qwen2_moe.modeling_qwen2_moe:Qwen2MoeSparseMoeBlock.forward",
-    "transformers.models.qwen3_moe.modeling_qwen3_moe:Qwen3MoeSparseMoeBlock.forward",
-    why=_WHY,
-    versions="<5",
-)
-def dense_expert_modules(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """These releases route inside `forward`, so there is no smaller function to replace."""
-    logits = block.gate(hidden_states)
-    weights, chosen = logits.softmax(-1).topk(block.top_k)
-    if getattr(block, "norm_topk_prob", True):
-        weights = weights / weights.sum(-1, keepdim=True)
-    y = _mixture(lambda i: block.experts[i](hidden_states), len(block.experts), chosen, weights)
-    if hasattr(block, "shared_expert"):
-        gate = block.shared_expert_gate(hidden_states).sigmoid()
-        y = y + gate * block.shared_expert(hidden_states)
-    return y, logits.flatten(0, -2)
-
-
 _JETMOE = "transformers.models.jetmoe.modeling_jetmoe"
 
 
@@ -91,7 +71,7 @@ def dense_parallel_experts(experts: Any, inputs: Tensor, chosen: Tensor) -> Tens
 @module_patch(
     "transformers.integrations.sdpa_attention:use_gqa_in_sdpa",
     why="ncnn's attention takes grouped heads, so their keys need not be repeated",
-    versions=">=4.57",
+    versions=">=5",
 )
 def grouped_heads(*args: Any) -> bool:
     return True

@@ -7,9 +7,11 @@ from patcher.errors import ExportError, PatcherError, Unsupported, UsageError
 from patcher.plugins import module_patch, rule
 
 if TYPE_CHECKING:
-    from patcher.api.functions import check, export, patch, trace
-    from patcher.api.wrapping import wrapped
+    from patcher.api.functions import check, export, patch
+    from patcher.api.stock.tracing import trace
+    from patcher.api.stock.wrapping import wrapped
     from patcher.graph.claims import assume
+    from patcher.graph.marks import marked
     from patcher.runtime.loader import load
     from patcher.scans.selective import selective_scan
 
@@ -22,6 +24,7 @@ __all__ = [
     "check",
     "export",
     "load",
+    "marked",
     "module_patch",
     "patch",
     "rule",
@@ -36,10 +39,11 @@ _HOMES = {
     "check": "api.functions",
     "export": "api.functions",
     "load": "runtime.loader",
+    "marked": "graph.marks",
     "patch": "api.functions",
     "selective_scan": "scans.selective",
-    "trace": "api.functions",
-    "wrapped": "api.wrapping",
+    "trace": "api.stock.tracing",
+    "wrapped": "api.stock.wrapping",
 }
 
 

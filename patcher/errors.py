@@ -21,7 +21,7 @@ class ExportError(PatcherError):
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
-        self.report: Report | None = None  # what else was found before the run stopped
+        self.report = Report()  # what else was found before the run stopped
         super().__init__(self.findings)
 
     def __str__(self) -> str:
@@ -29,9 +29,25 @@ class ExportError(PatcherError):
         return "\n".join(map(str, errors_first))
 
 
-def raise_errors(report: Report) -> None:
-    if errors := [finding for finding in report.findings if finding.is_error]:
-        raise ExportError(errors)
+class Journal:
+    """Adds up the stages' reports. An `ExportError` that leaves its block takes them along."""
+
+    def __init__(self) -> None:
+        self.report = Report()
+
+    def __enter__(self) -> "Journal":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ExportError):
+            error.report = self.report + error.report
+
+    def add(self, part: Report | Iterable[Finding]) -> None:
+        self.report += part if isinstance(part, Report) else Report(list(part))
+
+    def stop_at_errors(self) -> None:
+        if errors := [finding for finding in self.report.findings if finding.is_error]:
+            raise ExportError(errors)
 
 
 class Unsupported(PatcherError):

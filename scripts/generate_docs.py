@@ -54,7 +54,7 @@ export is refused with the reason.
 These hold throughout:
 
 - ncnn computes in float32. Integers are exact up to 16,777,216, and a guard refuses more.
-- [Extreme values](verification.md#extreme-values), such as a divisor of zero, give PyTorch's result.
+- [Extreme values](verification.md#extreme-values), such as a zero divisor, give PyTorch's result.
 - A result whose size follows values is [padded](detection.md#sizes-that-follow-values).
   `unique` converts only from ONNX files, and matrix factorisations do not convert.
 - Uniform and normal random numbers become inputs that the loader draws."""

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import patcher
-from patcher.toolchain import emulator
-from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.bundle.files import Files
+from patcher.devices import emulator
+from patcher.devices.device import Device
 from patcher.toolchain.process import this_python
 from patcher.toolchain.systems import IS_ARM
 
@@ -39,8 +39,7 @@ def without_masks(converted):
 
 
 def on_arm(stem, *inputs):
-    files = NcnnFiles(stem.with_suffix(".patcher.json"))
-    backend = Backend("ARM", 1, None, EMULATOR or this_python())
-    (outputs,) = NcnnRunner(files, 120, backend).run([[x.numpy() for x in inputs]])
+    arm = Device(120, "ARM", 1, None, EMULATOR or this_python())
+    (outputs,) = arm.run(Files(stem.with_suffix(".patcher.json")), [[x.numpy() for x in inputs]])
     blobs = patcher.load(stem).manifest.outputs
     return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]

@@ -16,6 +16,7 @@ from types import ModuleType
 import generate_docs
 import pnnx
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,6 +64,25 @@ def test_a_page(page, cli, own_patches, monkeypatch, request):
         assert not anchor or anchor in anchors(page.parent / path)
     for path in re.findall(r"(?<![\w/])(?:scripts|tests)/[\w/.]*\w", text):
         assert (ROOT / path).exists()
+
+
+@pytest.mark.sweep
+def test_the_conversions_in_the_readme(cli):
+    """Its `console` blocks take minutes. They run on the photographs of scikit-image."""
+    skimage = pytest.importorskip("skimage")
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("photos").mkdir()
+    for name in ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry"):
+        photograph = Image.fromarray(getattr(skimage.data, name)())
+        for number in range(20):
+            corner, side = 4 * number, 300 - 4 * number
+            crop = corner, corner, corner + side, corner + side
+            photograph.crop(crop).save(f"photos/{name}{number}.png")
+    Image.fromarray(skimage.data.chelsea()).save("photo.jpg")
+    lines = re.findall(r"(?m)^\$ (?!pip )(.*)", (ROOT / "README.md").read_text())
+    print(printed := "".join(run_line(line, cli) for line in lines))
+    assert printed.count("Verified") == 4
+    assert all(word in printed for word in ("resnet18", "layers in int8", "Paris", "cat"))
 
 
 @pytest.mark.parametrize("name", generate_docs.PAGES)

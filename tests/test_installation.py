@@ -59,7 +59,7 @@ def test_stock_pnnx_fails_the_demo(tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("python", "torch"), [("3.10", "torch==2.9.1"), ("3.13", "torch")])
+@pytest.mark.parametrize(("python", "torch"), [("3.11", "torch==2.9.1"), ("3.13", "torch")])
 def test_the_readme_as_typed_in_zsh(python, torch, tmp_path):
     """From a wheel, in a new environment. It needs zsh and micromamba, and downloads models."""
     readme, home = (ROOT / "README.md").read_text(), tmp_path / "python"

@@ -7,14 +7,17 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor, nn
 
-from patcher.api.traces import nested_arguments
 from patcher.errors import UsageError
 from patcher.graph.ir import type_of
 from patcher.graph.sizes import is_fixed
-from patcher.pipeline.blob_roles import initial_states
-from patcher.pipeline.convert import Converted
-from patcher.pipeline.preparing import Prepared
-from patcher.runtime.manifest import COUNT, GUARD, STATE
+from patcher.interface.preparing import Lowered
+from patcher.interface.roles import initial_states
+from patcher.report.summary import Report
+from patcher.runtime.checks import sizes_in
+from patcher.runtime.interpreter import Interpreter, Sizes, Values
+from patcher.runtime.manifest import NOISE, STATE, Blob, Ports
+from patcher.runtime.schedule import FORWARD
+from patcher.sources.arguments import Arguments
 from patcher.sources.structure import tensors_in
 from patcher.toolchain.emit import Emitted
 
@@ -22,7 +25,7 @@ from patcher.toolchain.emit import Emitted
 class Adapter:
     """Holds nothing of the original model but the form of its call."""
 
-    def __init__(self, prepared: Prepared, checks_sizes: bool = True) -> None:
+    def __init__(self, prepared: Lowered, checks_sizes: bool = True) -> None:
         self._checks_sizes = checks_sizes
         self._arguments, self._results = prepared.subject.arguments, prepared.results
         self._inputs = [*map(type_of, prepared.program.inputs[: len(self._arguments.names)])]
@@ -61,62 +64,49 @@ class Adapter:
         nn.Module.register_forward_hook(traced, lambda _, args, flat: self.restore(flat))
 
 
-class Extras:
-    """Does in PyTorch what the loader does for the files: state, noise, guards and counts."""
+class TorchEngine:
+    """Lets the loader's interpreter run the graph in PyTorch."""
 
-    def __init__(self, prepared: Prepared) -> None:
-        subject, self._sizes = prepared.subject, prepared.program.sizes
-        self._outputs, own = subject.extra_outputs, len(subject.arguments.names)
-        types = map(type_of, prepared.program.inputs[own:])
-        self._inputs = list(zip(subject.extra_inputs, types, strict=True))
-        self._state = {
-            subject.extra_inputs[place - own].about: torch.from_numpy(values)
-            for place, values in initial_states(subject).items()
-        }
+    def __init__(self, flat: nn.Module, prepared: Lowered, ports: Ports) -> None:
+        self.ports, self._flat = ports, flat
+        self._dtypes = [type_of(node).dtype for node in prepared.program.inputs]
+        firsts = initial_states(prepared.subject).items()
+        self._initial = {ports.inputs[place].name: torch.from_numpy(x) for place, x in firsts}
 
-    def inputs_beside(self, own: Sequence[Tensor]) -> list[Tensor]:
-        symbols = self._sizes.symbols.items() if self._inputs else ()
-        known = {self._sizes.current(s): own[i].shape[d] for (i, d), s in symbols if i < len(own)}
-        makers = {"normal": torch.randn, "uniform": torch.rand}
-        return [
-            self._state[extra.about].to(wanted.dtype)
-            if extra.about in self._state
-            else makers.get(extra.about, torch.zeros)(self._sizes.resolve(wanted.shape, known))
-            for extra, wanted in self._inputs
-        ]
+    def accepted(self, given: Values) -> tuple[Values, Sizes]:
+        shapes = [(x, given[x.name].shape) for x in self.ports.inputs if x.name in given]
+        return given, sizes_in(self.ports, shapes)
 
-    def take(self, outputs: Sequence[Tensor]) -> None:
-        pairs = list(zip(reversed(self._outputs), reversed(outputs), strict=False))
-        for extra, value in () if torch.jit.is_tracing() else pairs:
-            if extra.role == GUARD and value.any():
-                raise UsageError(f"the export assumes that {extra.about}\nThese inputs break that.")
-        self._state = {extra.name: value for extra, value in pairs if extra.role == STATE}
+    def supply(self, blob: Blob, sizes: Sizes) -> Tensor:
+        if blob.role == NOISE:
+            return (torch.randn if blob.about == "normal" else torch.rand)(blob.shape_at(sizes))
+        return self._initial.get(blob.name, torch.zeros(blob.shape_at(sizes)))
 
-    def cut(self, outputs: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
-        """Without their padding."""
-        if isinstance(outputs, Tensor):
-            return outputs
-        results = list(outputs)
-        for extra, shape in zip(reversed(self._outputs), reversed(outputs), strict=False):
-            if extra.role == COUNT:
-                place = int(extra.about.removeprefix("out"))
-                results[place] = results[place][tuple(slice(round(n)) for n in shape.tolist())]
-        return tuple(results)
+    def run(self, inputs: Values, sizes: Sizes) -> Values:
+        fed = (x.to(dtype) for x, dtype in zip(inputs.values(), self._dtypes, strict=True))
+        pairs = zip(self.ports.outputs, tensors_in(self._flat(*fed)), strict=True)
+        return {b.name: x.reshape(b.shape_at(sizes)) if b.role == STATE else x for b, x in pairs}
 
 
 class PatchedModel(nn.Module):
     """Called like the original, but made only of operators that export."""
 
-    def __init__(self, converted: Converted, at_other_sizes: Any = None) -> None:
+    def __init__(self, prepared: Lowered, report: Report, ports: Ports | None = None) -> None:
+        """`ports` is needed where the graph has more blobs than the model has tensors."""
         super().__init__()
-        self._at_other_sizes: Any
-        vars(self)["_at_other_sizes"] = at_other_sizes  # not as a submodule
-        self._arguments = converted.prepared.subject.arguments
-        self.report = converted.report
-        self.flat = Emitted(converted.prepared.program)
-        self._adapter = Adapter(converted.prepared)
-        self._extras = Extras(converted.prepared)
+        self._arguments, self._adapter = prepared.subject.arguments, Adapter(prepared)
+        self.report, self.flat = report, Emitted(prepared.program)
+        subject = prepared.subject
+        self._ports = ports if subject.extra_inputs or subject.extra_outputs else None
+        if ports and self._ports:
+            self._interpreter = Interpreter({ports.name: TorchEngine(self.flat, prepared, ports)})
+        self.fall_back_to(None)
         self.eval()
+
+    def fall_back_to(self, model: Any) -> None:
+        """That model answers at the sizes that the graph does not take."""
+        self._at_other_sizes: Any
+        vars(self)["_at_other_sizes"] = model  # not as a submodule
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._at_other_sizes is not None and self._adapter.misfit(
@@ -124,15 +114,28 @@ class PatchedModel(nn.Module):
         ):
             return self._at_other_sizes(*args, **kwargs)
         own = self._adapter.flatten(args, kwargs)
-        outputs = self.flat(*own, *self._extras.inputs_beside(own))
-        self._extras.take(outputs if isinstance(outputs, tuple) else (outputs,))
-        return self._adapter.restore(self._extras.cut(outputs))
+        if not (ports := self._ports):
+            return self._adapter.restore(self.flat(*own))
+        given = dict(zip(self._arguments.names, own, strict=True))
+        values = self._interpreter.run(ports.as_method[FORWARD], given)
+        return self._adapter.restore([values[blob.name] for blob in ports.outputs])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A graph cannot be pickled, so a script that saves pnnx's result gets its own model."""
         if self._at_other_sizes is None:
             return super().__reduce_ex__(protocol)
         return copy.copy, (self._at_other_sizes,)
+
+
+def nested_arguments(arguments: Arguments, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """In the model's own tuples and lists, which pnnx unpacks. Any other form stays flat."""
+    args, kwargs = arguments.call(tensors)
+    return args if not kwargs and is_plain(args) else tuple(tensors)
+
+
+def is_plain(value: Any) -> bool:
+    is_sequence = type(value) in (tuple, list) and len(value) > 0
+    return all(map(is_plain, value)) if is_sequence else torch.is_tensor(value)
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:

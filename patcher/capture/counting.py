@@ -181,10 +181,8 @@ class CountingRecorder(ModelRecorder):
         return not self._padder.varies(padded)
 
     def _need(self, count: Node, example: Sequence[Tensor], least: int) -> tuple[float, int]:
-        wanted, own = (
-            max(HEADROOM * self._value(count, example), least, 1),
-            self._interval(count, example)[1],
-        )
+        wanted = max(HEADROOM * self._value(count, example), least, 1)
+        own = self._interval(count, example)[1]
         unit = self._bounds.unit
         return own if own <= _WORTH_NO_GUARD * wanted and not least else wanted, example[
             unit[0]

@@ -84,9 +84,7 @@ class Noise:
     def inputs(self) -> list[Extra]:
         return [Extra(f"noise.{n}", NOISE, each.distribution) for n, each in self.sources.items()]
 
-    @property
-    def outputs(self) -> list[Extra]:
-        return []
+    outputs = ()
 
     def only(self, places: Collection[int]) -> "Noise":
         return replace(

@@ -1,15 +1,17 @@
 """Keeps the findings of a check for as long as all that they depend on stays the same."""
 
 import hashlib
-import json
 import os
+import sqlite3
 import sys
-import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
+
+import diskcache
+import msgspec
 
 from patcher.cli.dependencies import Reads, is_installed
 from patcher.cli.job import Job
@@ -17,25 +19,33 @@ from patcher.report.summary import Report
 from patcher.toolchain.files import cache_folder
 
 _LARGEST_HASHED = 1 << 24  # a larger file is known by its size and its times
+_UNUSABLE = OSError, sqlite3.Error, diskcache.Timeout, msgspec.DecodeError
+
+
+@dataclass(frozen=True)
+class _Entry:
+    files: dict[str, str]  # each with its signature
+    exist: dict[str, bool]
+    variables: dict[str, str]
+    report: Report
 
 
 class CachedCheck:
     """A cache that cannot be read or written is no error: the check simply runs."""
 
     def __init__(self, job: Job) -> None:
-        key = repr((job, Path.cwd(), sys.executable, sys.version, os.getenv("PYTHONPATH")))
-        self._path = cache_folder() / "checks" / hashlib.sha256(key.encode()).hexdigest()
+        self._key = repr((job, Path.cwd(), sys.executable, sys.version, os.getenv("PYTHONPATH")))
         self._started, self._environment = time.time_ns(), dict(os.environ)
 
     def read(self) -> Report | None:
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            entry = json.loads(self._path.read_bytes())
+        with suppress(*_UNUSABLE), diskcache.Cache(cache_folder() / "checks") as cache:
+            entry = msgspec.json.decode(cache.get(self._key, b""), type=_Entry, dec_hook=_as_path)
             if (
-                entry["variables"] == self._values_of(entry["variables"])
-                and all(Path(path).exists() == then for path, then in entry["exist"].items())
-                and all(_signature(path) == then for path, then in entry["files"].items())
+                entry.variables == self._values_of(entry.variables)
+                and all(Path(path).exists() == then for path, then in entry.exist.items())
+                and all(_signature(path) == then for path, then in entry.files.items())
             ):
-                return Report.of_check(entry["report"])
+                return entry.report
         return None
 
     def _values_of(self, names: Iterable[str]) -> dict[str, str]:
@@ -48,12 +58,16 @@ class CachedCheck:
         if any(_changed_since(path, self._started) for path in files):
             return  # the check may have seen it as it was before
         exist = {x: os.path.exists(x) for x in reads.looked_for if not is_installed(x)}  # noqa: PTH110
-        entry = {"files": files, "exist": exist, "variables": self._values_of(reads.variables)}
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump({**entry, "report": asdict(report)}, file)
-            Path(file.name).replace(self._path)
+        entry = _Entry(files, exist, self._values_of(reads.variables), report)
+        with (
+            suppress(*_UNUSABLE, UnicodeError),
+            diskcache.Cache(cache_folder() / "checks") as cache,
+        ):
+            cache[self._key] = msgspec.json.encode(entry, enc_hook=str)
+
+
+def _as_path(kind: type, text: str) -> Path:
+    return Path(text)
 
 
 def _signature(name: str) -> str:

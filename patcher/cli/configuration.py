@@ -1,26 +1,19 @@
 """Reads `[tool.pnnx-patcher]` from the nearest pyproject.toml."""
 
 import json
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from patcher.errors import UsageError, nearest_hint
-from patcher.toolchain.systems import tomllib
+from patcher.sources.options import DECLARED
 
 TABLE = "tool.pnnx-patcher.models"
 
-_TEXT, _NUMBER, _SWITCH = (str,), (int, float), (bool,)
-_WORDS: dict[object, str] = {_TEXT: "a string", _NUMBER: "a number", _SWITCH: "true or false"}
-# The options of the command line. The other keys are pnnx's own arguments.
-OPTIONS: dict[str, tuple[type, ...]] = {
-    "model": _TEXT, "output": _TEXT, "report": _TEXT, "target": (str, list), "disable": (str, list),
-    "state": (dict,), "task": _TEXT, "quantize": _TEXT, "calibration": _TEXT, "max-loss": _NUMBER,
-    "mean": (list, str, float, int), "std": (list, str, float, int),
-    "limit": (dict,), "tolerance": _NUMBER, "timeout": _NUMBER, "repeat": (int,), "onnx": _SWITCH,
-    "max-elements": _NUMBER, "max-rank": (int,), "trust-remote-code": _SWITCH, "cpp": _SWITCH,
-    "max-count": (int,), "until": (str, list), "profile": _SWITCH, "generation": (dict,),
-}  # fmt: skip
+# The other keys are pnnx's own arguments.
+_KINDS = {name.replace("_", "-"): about["kind"] for name, about in DECLARED.items()}
+_KINDS["model"] = _KINDS["task"]  # a string
 
 
 def find_models(start: Path) -> tuple[Path, dict[str, Any]]:
@@ -47,12 +40,11 @@ def split_table(table: Any, pnnx_keys: tuple[str, ...]) -> tuple[dict[str, Any],
         key = written.replace("_", "-")
         if key in pnnx_keys:
             words.append(f"{key}={_as_argument(key, value)}")
-        elif key not in OPTIONS:
-            hint = nearest_hint(key, [*OPTIONS, *pnnx_keys], always=True)
+        elif key not in _KINDS:
+            hint = nearest_hint(key, [*_KINDS, *pnnx_keys], always=True)
             raise UsageError(f"unknown key {written!r}{hint}")
-        elif type(value) not in OPTIONS[key]:
-            wanted = _WORDS.get(OPTIONS[key], " or ".join(kind.__name__ for kind in OPTIONS[key]))
-            raise UsageError(f"{written} must be {wanted}, not {value!r}")
+        elif type(value) not in _KINDS[key].in_toml:
+            raise UsageError(f"{written} must be {_KINDS[key].words}, not {value!r}")
         else:
             options[key.replace("-", "_")] = value
     if "model" not in options:
@@ -62,16 +54,14 @@ def split_table(table: Any, pnnx_keys: tuple[str, ...]) -> tuple[dict[str, Any],
 
 def _our_table(path: Path) -> Any:
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))  # PowerShell saves UTF-16
-        tools = tomllib.loads("\n".join(text.splitlines())).get("tool")
+        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not saved as UTF-8 ({error})") from error
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
-    return tools.get("pnnx-patcher", tools.get("pnnx_patcher")) if isinstance(tools, dict) else None
+    return tools.get("pnnx-patcher") if isinstance(tools, dict) else None
 
 
 def _as_argument(key: str, value: Any) -> str:

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from importlib import import_module, invalidate_caches
@@ -15,8 +15,6 @@ from importlib.machinery import SourceFileLoader
 from itertools import chain
 from pathlib import Path
 from typing import Any
-
-from patcher.toolchain.systems import chdir
 
 # These open files in compiled code, where Python's audit hooks do not see it.
 _NATIVE_READERS = (

@@ -1,6 +1,6 @@
 """Takes a command through one model, or through all of a project's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,10 @@ from patcher.cli.dependencies import isolated, recorded_reads
 from patcher.cli.job import Job, configured_jobs, make_job
 from patcher.cli.output import Output
 from patcher.errors import ExportError, UsageError
-from patcher.report.html import page
+from patcher.report.progress import step
 from patcher.report.summary import Report
-from patcher.toolchain.files import publish, require_writable, scratch_folder
+from patcher.targets.profiles import find_targets
+from patcher.toolchain.files import move_all, require_writable, scratch_folder
 
 Work = Callable[[Job], Report]
 
@@ -21,8 +22,14 @@ def set_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in parameters.items() if v is not None and v is not False and v != []}
 
 
-def run_jobs(given: Mapping[str, Any], output: Output, work: Work) -> None:
-    words, model = given.get("settings", []), given.get("model")
+def run_jobs(
+    model: str | None,
+    words: Sequence[str] | None,
+    keywords: Mapping[str, Any],
+    output: Output,
+    work: Work,
+) -> None:
+    given = set_options(keywords)
     if model is None:
         for name, make in configured_jobs(given).items():
             with output.for_model(name):
@@ -30,24 +37,25 @@ def run_jobs(given: Mapping[str, Any], output: Output, work: Work) -> None:
     elif model.partition("=")[0].startswith("input") and "=" in model:
         raise UsageError(f"give the MODEL before {model}")
     else:
-        _run(make_job(words, given), output, work)
+        _run(make_job(model, words or [], given), output, work)
 
 
 def _run(job: Job, output: Output, work: Work) -> None:
-    job = replace(job, spec=replace(job.spec, on_step=output.step))
     with isolated(job.root):
-        if job.html:
-            if job.html.suffix.lower() not in (".html", ".htm"):
-                raise UsageError(f"the report must be an .html file, not {job.html}")
-            require_writable([job.html])
+        if html := job.options.report:
+            if html.suffix.lower() not in (".html", ".htm"):
+                raise UsageError(f"the report must be an .html file, not {html}")
+            require_writable([html])
         report = reported(work, job)
-        if job.html:
-            with scratch_folder(0) as folder:
+        if html:
+            from patcher.report.html import page
+
+            with scratch_folder() as folder:
                 (folder / "page").write_text(
                     page(job.name or job.model, report), "utf-8", "replace"
                 )
-                publish({job.html: folder / "page"})
-            report.files.append(job.html)
+                move_all({html: folder / "page"})
+            report += Report(files=[html])
     output.add_report(report)
 
 
@@ -55,16 +63,16 @@ def reported(work: Work, job: Job) -> Report:
     try:
         return work(job)
     except ExportError as error:
-        return replace(error.report or Report(), findings=error.findings)
+        return replace(error.report, findings=error.findings)
 
 
 def cached_check(job: Job) -> Report:
     """With nothing changed, torch is not even imported."""
     cache = CachedCheck(job)
-    runs_on_a_device = any(target.runs_here for target in job.spec.targets)
+    runs_on_a_device = any(target.runs_here for target in find_targets(job.options.target))
     if not runs_on_a_device and (report := cache.read()):
         return report
-    job.spec.on_step("Loading the model")
+    step("Loading the model")
     from patcher.cli.work import check_job
 
     with recorded_reads() as reads:

@@ -1,18 +1,20 @@
 """The commands. torch is imported only once a command needs it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from patcher.cli import parameters as p
 from patcher.cli.dependencies import isolated
 from patcher.cli.job import Job, make_job
 from patcher.cli.jobs import cached_check, run_jobs, set_options
 from patcher.cli.output import Output
+from patcher.report.progress import step
 from patcher.report.summary import Report
+from patcher.sources.options import DECLARED, taking
 
 app = typer.Typer(
     help="Convert PyTorch models to ncnn through pnnx, and prove that the result matches.",
@@ -26,131 +28,94 @@ app = typer.Typer(
 _REPEATS_IN_VERIFY = 3
 
 
-def _work(job: Job) -> ModuleType:
-    job.spec.on_step("Loading the model")
+_KINDS = "A .pt, .pt2 or .onnx file, file.py:name, package.module:name, hf:NAME[@REV] or timm:NAME"
+_PNNX_HELP = "pnnx's own arguments, such as 'inputshape=[1,3,224,224]' and fp16=0."
+
+Model = Annotated[str, Argument(metavar="MODEL", help=f"{_KINDS}.")]
+ModelOrProject = Annotated[
+    str | None, Argument(metavar="[MODEL]", help=f"{_KINDS}. By default, those in pyproject.toml.")
+]
+Settings = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=_PNNX_HELP)]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+GitHub = Annotated[bool, Option("--github", help="Print findings as GitHub annotations too.")]
+
+
+def _command(names: str) -> Callable[[Callable[..., None]], Any]:
+    """With these options, and the limits on inputs."""
+
+    def annotation_of(name: str) -> Any:
+        about = DECLARED[name]
+        flags = filter(None, (about["short"], f"--{name.replace('_', '-')}"))
+        option = Option(*flags, metavar=about["metavar"], help=about["help"], show_default=False)
+        kind = about["kind"].on_command_line
+        return Annotated[kind | None, option]
+
+    return lambda f: app.command()(taking(f"{names} max_elements max_rank", annotation_of)(f))
+
+
+def _work() -> ModuleType:
+    step("Loading the model")
     from patcher.cli import work
 
     return work
 
 
-@app.command()
+@_command(" ".join(name for name in DECLARED if name not in ("max_elements", "max_rank")))
 def convert(
-    model: p.ModelOrProject = None,
-    settings: p.Settings = None,
-    output: p.Folder = None,
-    onnx: Annotated[bool, Option("--onnx", help="Also write the patched model as ONNX.")] = False,
-    cpp: Annotated[bool, Option("--cpp", help="Also write a C++ header and a program.")] = False,
-    task: p.Task = None,
-    generation: p.Generation = None,
-    state: p.State = None,
-    until: p.Until = None,
-    max_count: p.MaxCount = None,
-    profile: p.Profile = False,
-    quantize: Annotated[
-        str | None, Option(metavar="int8|int4", help="Store the weights so.")
-    ] = None,
-    calibration: Annotated[
-        Path | None, Option(metavar="PATH", help="A folder of images or sounds, a text or an .npz.")
-    ] = None,
-    max_loss: Annotated[
-        float | None, Option(metavar="X", help="Allow X times the usual loss from quantising.")
-    ] = None,
-    mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="Of the model's pictures, from 0 to 1.")
-    ] = None,
-    std: Annotated[str | None, Option(metavar="R,G,B", help="Of the model's pictures.")] = None,
-    target: p.Targets = None,
-    limit: p.Limits = None,
-    report: p.Html = None,
-    tolerance: p.Tolerance = None,
-    repeat: p.Repeat = None,
-    timeout: p.Timeout = None,
-    disable: p.Disable = None,
-    max_elements: p.MaxElements = None,
-    max_rank: p.MaxRank = None,
-    trust_remote_code: p.Trust = False,
-    github: p.GitHub = False,
-    as_json: p.AsJson = False,
+    model: ModelOrProject = None,
+    settings: Settings = None,
+    github: GitHub = False,
+    as_json: AsJson = False,
+    **given: Any,
 ) -> None:
     """Convert a model, prove the result in ncnn, and write the files."""
-    given = set_options(locals())
     with Output(as_json, github) as shown:
-        run_jobs(given, shown, lambda job: _work(job).convert_job(job))
+        run_jobs(model, settings, given, shown, lambda job: _work().convert_job(job))
 
 
-@app.command()
+@_command("task generation until max_count target limit report tolerance disable trust_remote_code")
 def check(
-    model: p.ModelOrProject = None,
-    settings: p.Settings = None,
-    task: p.Task = None,
-    generation: p.Generation = None,
-    until: p.Until = None,
-    max_count: p.MaxCount = None,
-    target: p.Targets = None,
-    limit: p.Limits = None,
-    report: p.Html = None,
-    tolerance: p.Tolerance = None,
-    disable: p.Disable = None,
+    model: ModelOrProject = None,
+    settings: Settings = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Check even if nothing changed.")] = False,
-    max_elements: p.MaxElements = None,
-    max_rank: p.MaxRank = None,
-    trust_remote_code: p.Trust = False,
-    github: p.GitHub = False,
-    as_json: p.AsJson = False,
+    github: GitHub = False,
+    as_json: AsJson = False,
+    **given: Any,
 ) -> None:
     """Find wrong shapes, operators with no conversion and frozen values, without running pnnx."""
-    given = set_options(locals())
+    work = (lambda job: _work().check_job(job)) if no_cache else cached_check
     with Output(as_json, github) as shown:
-        run_jobs(
-            given, shown, (lambda job: _work(job).check_job(job)) if no_cache else cached_check
-        )
+        run_jobs(model, settings, given, shown, work)
 
 
-@app.command()
-def shapes(
-    model: p.Model,
-    settings: p.Settings = None,
-    max_elements: p.MaxElements = None,
-    max_rank: p.MaxRank = None,
-    trust_remote_code: p.Trust = False,
-    as_json: p.AsJson = False,
-) -> None:
+@_command("trust_remote_code")
+def shapes(model: Model, settings: Settings = None, as_json: AsJson = False, **given: Any) -> None:
     """Fill in each ? of inputshape, and say what the model allows along each axis."""
-    given = set_options(locals())
     with Output(as_json) as shown, isolated(None):
-        job = make_job(settings or [], given)
-        shown.add_result(*_work(job).shapes_job(job))
+        job = make_job(model, settings or [], set_options(given))
+        shown.add_result(*_work().shapes_job(job))
 
 
-@app.command()
+@_command("profile target limit report tolerance repeat timeout trust_remote_code")
 def verify(
-    model: p.Model,
+    model: Model,
     ncnn: Annotated[Path, Option(metavar="FILE.param", help="With its .bin beside it.")],
-    settings: p.Settings = None,
-    profile: p.Profile = False,
-    target: p.Targets = None,
-    limit: p.Limits = None,
-    report: p.Html = None,
-    tolerance: p.Tolerance = None,
-    repeat: p.Repeat = _REPEATS_IN_VERIFY,
-    timeout: p.Timeout = None,
-    max_elements: p.MaxElements = None,
-    max_rank: p.MaxRank = None,
-    trust_remote_code: p.Trust = False,
-    github: p.GitHub = False,
-    as_json: p.AsJson = False,
+    settings: Settings = None,
+    github: GitHub = False,
+    as_json: AsJson = False,
+    **given: Any,
 ) -> None:
     """Judge ncnn files made by any route, and find the first layer that diverges."""
-    given = set_options(locals())
+    given = {"repeat": _REPEATS_IN_VERIFY, **set_options(given)}
     with Output(as_json, github) as shown:
-        run_jobs(given, shown, lambda job: _work(job).verify_job(job, ncnn))
+        run_jobs(model, settings, given, shown, lambda job: _work().verify_job(job, ncnn))
 
 
-@app.command()
+@_command("target limit tolerance")
 def onnx(
     model: Annotated[str, Argument(metavar="IN.onnx")],
     out: Annotated[Path, Argument(metavar="OUT.onnx")],
-    settings: p.Settings = None,
+    settings: Settings = None,
     scan_method: Annotated[
         str, Option(metavar="NAME", help="chunked, pairwise or log.")
     ] = "chunked",
@@ -158,28 +123,23 @@ def onnx(
     stub_scan: Annotated[
         bool, Option("--stub-scan", help="Make the scans identities, for timing only.")
     ] = False,
-    target: p.Targets = None,
-    limit: p.Limits = None,
-    tolerance: p.Tolerance = None,
-    max_elements: p.MaxElements = None,
-    max_rank: p.MaxRank = None,
-    as_json: p.AsJson = False,
+    as_json: AsJson = False,
+    **given: Any,
 ) -> None:
     """Rewrite an ONNX file's scans and Einsums as plain operators, and verify the result."""
-    given = set_options(locals())
 
     def rewrite(job: Job) -> Report:
-        return _work(job).onnx_job(job, out, scan_method, chunk_size, stub_scan)
+        return _work().onnx_job(job, out, scan_method, chunk_size, stub_scan)
 
     with Output(as_json) as shown:
-        run_jobs(given, shown, rewrite)
+        run_jobs(model, settings, given, shown, rewrite)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[Path, Argument(metavar="SCRIPT.py")],
     arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...")] = None,
-    as_json: p.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Run an unchanged export script, with torch.jit.trace and pnnx.export replaced."""
     with Output(as_json) as shown:
@@ -201,7 +161,7 @@ def generate(
     seed: Annotated[int | None, Option(min=0, help="Make sampling repeatable.")] = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
     threads: Annotated[int | None, Option(metavar="N", min=1, help="For ncnn.")] = None,
-    as_json: p.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Stream a converted model's answer to a text, or its transcript of a sound."""
     given = set_options(locals())
@@ -214,7 +174,7 @@ def generate(
 
 
 @app.command()
-def patches(as_json: p.AsJson = False) -> None:
+def patches(as_json: AsJson = False) -> None:
     """List every rule and module patch, with its reason."""
     with Output(as_json) as shown:
         from patcher.cli.patches import list_patches
@@ -223,12 +183,12 @@ def patches(as_json: p.AsJson = False) -> None:
 
 
 @app.command("setup-arm")
-def setup_arm(as_json: p.AsJson = False) -> None:
+def setup_arm(as_json: AsJson = False) -> None:
     """Set up the emulator for --target ncnn-arm, in your cache folder."""
     with Output(as_json) as shown:
-        from patcher.toolchain.emulator import set_up
+        from patcher.devices.emulator import set_up
 
-        folder = set_up(shown.step)
+        folder = set_up()
         shown.add_result({"folder": folder}, f"The emulator is in {folder}")
 
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from patcher.cli.progress import Progress
 from patcher.errors import ExportError, PatcherError
 from patcher.report.github import annotation
+from patcher.report.progress import watchers
 from patcher.report.summary import Report
 
 MODEL_HAS_ERRORS, BAD_CALL, INTERRUPTED = 1, 2, 130
@@ -42,6 +43,7 @@ class Output:
         self._redirection = ExitStack()
 
     def __enter__(self) -> "Output":
+        watchers.append(self._progress.step)
         if self._as_json:  # whatever the user's code prints must not spoil the JSON
             self._redirection.enter_context(redirect_stdout(sys.stderr))
         return self
@@ -49,6 +51,7 @@ class Output:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        watchers.remove(self._progress.step)
         self._progress.stop()
         self._redirection.close()
         if isinstance(error, PatcherError | KeyboardInterrupt):
@@ -74,9 +77,6 @@ class Output:
         finally:
             self._result["findings"] += self._section.get("findings", [])
             self._section = self._result
-
-    def step(self, name: str) -> None:
-        self._progress.step(name)
 
     def stream(self, piece: str) -> None:
         if not self._as_json:

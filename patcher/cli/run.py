@@ -6,7 +6,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from patcher.api.wrapping import wrapped_and_observed
+from patcher.api.stock.wrapping import wrapped_and_observed
 from patcher.cli.output import Output
 from patcher.errors import ExportError, PatcherError, UsageError, summarize
 from patcher.report.findings import Finding

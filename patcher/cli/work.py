@@ -4,15 +4,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from patcher.api.loading import load_source
 from patcher.capture.state import borrowed
 from patcher.cli.job import Job
 from patcher.cli.settings import are_media
 from patcher.errors import ExportError, UsageError
 from patcher.pipeline.check import check_model
 from patcher.pipeline.convert import convert
-from patcher.pipeline.loading import load_source
 from patcher.pipeline.verify import verify_files
-from patcher.pipeline.writing import plan_files
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
 from patcher.shapes.axes import AxisRule, axis_rules
@@ -20,18 +19,19 @@ from patcher.shapes.diagnosis import diagnose
 from patcher.shapes.examples import subject_for, written_all
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.arrays import read_arrays
-from patcher.sources.hubs import change_generation, with_prompt
+from patcher.sources.hubs import change_generation
 from patcher.sources.pnnx_arguments import apply_pnnx_settings
 from patcher.sources.source import Source
 from patcher.sources.subject import Subject
+from patcher.tasks.registry import destinations_for, task_named
 
 
 def _load(job: Job) -> tuple[Source, list[Finding]]:
     given = job.settings
     notes = apply_pnnx_settings(given.device, given.customop, given.moduleop, given.optlevel)
-    source = load_source(job.model, job.trust_remote_code)
-    change_generation(source.model, job.generation)
-    source = replace(source, until=job.until, normalization=job.normalization)
+    source = load_source(job.model, job.options.trust_remote_code)
+    change_generation(source.model, job.options.generation)
+    source = replace(source, until=job.options.until, normalization=job.options.normalization)
     return _with_arrays(source, job), notes
 
 
@@ -48,29 +48,25 @@ def _with_arrays(source: Source, job: Job) -> Source:
 
 
 def _subject(source: Source, job: Job) -> Subject:
-    source = with_prompt(source) if job.spec.task else source
+    source = task_named(job.options.task).with_inputs(source)
     return subject_for(source, job.settings.inputshape, job.settings.inputshape2)
 
 
 def convert_job(job: Job) -> Report:
     source, notes = _load(job)
-    folder = job.output or (source.file.parent if source.file else Path())
+    folder = job.options.output or (source.file.parent if source.file else Path())
     stem = job.name.replace("/", "_") or source.stem
-    files = plan_files(
-        folder, stem, job.settings.paths, source.file, job.onnx, job.spec.task, job.cpp
-    )
-    return convert(_subject(source, job), job.spec, files, notes).report
+    files = destinations_for(folder / stem, job.settings.paths, source.file, job.options)
+    return convert(_subject(source, job), job.options, files, notes).report
 
 
 def check_job(job: Job) -> Report:
     source, notes = _load(job)
-    report = check_model(_subject(source, job), job.spec)
-    report.findings += notes
-    return report
+    return check_model(_subject(source, job), job.options) + Report(notes)
 
 
 def verify_job(job: Job, param: Path) -> Report:
-    return verify_files(_subject(_load(job)[0], job), param, job.spec)
+    return verify_files(_subject(_load(job)[0], job), param, job.options)
 
 
 def onnx_job(job: Job, out: Path, method: str, chunk_size: int | None, stub: bool) -> Report:
@@ -81,7 +77,7 @@ def onnx_job(job: Job, out: Path, method: str, chunk_size: int | None, stub: boo
     source = _with_arrays(load_onnx_file(Path(job.model)), job)
     plan_onnx_files(source.model, Path(job.model), out)
     scans = ScanOptions(method, chunk_size, stub)
-    return rewrite_file(source.model, _subject(source, job), scans, job.spec, out)
+    return rewrite_file(source.model, _subject(source, job), scans, job.options, out)
 
 
 def shapes_job(job: Job) -> tuple[dict[str, Any], str]:

@@ -11,6 +11,7 @@ from patcher.counts.padded import Padded
 from patcher.counts.places import LEAST_BOUND, MOST_UNBOUNDED, owners
 from patcher.counts.suppression import MOST_ROUNDS, survivors
 from patcher.graph.claims import assume
+from patcher.graph.marks import marked
 from patcher.graph.operators import masks_among
 from patcher.graph.sizes import is_fixed, is_one
 
@@ -50,6 +51,7 @@ def _of_repeats(selector: Selector, repeats: Padded, size: Any) -> tuple[Tensor,
     return owners(totals, size or selector.bound_for(totals[-1])), None if size else totals[-1]
 
 
+@marked("nms")
 def _of_boxes(selector: Selector, boxes: Padded, scores: Padded, overlap: float) -> Any:
     size, count = scores.data.shape[0], scores.length(0)
     if size > _MOST_BOXES:

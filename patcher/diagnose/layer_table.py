@@ -6,33 +6,40 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from torch.fx import Node
 
+from patcher.bundle.files import Files
+from patcher.devices.device import Device
 from patcher.diagnose.divergence import Step
 from patcher.diagnose.locating import Inputs, ncnn_run
 from patcher.diagnose.matching import Matches, match, node_values
 from patcher.graph.ir import Program, origin_of
+from patcher.net.kinds import Shapes
 from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
 from patcher.net.precision import may_use_fp16
-from patcher.net.survey import Survey
+from patcher.net.survey import shapes_in
 from patcher.report.findings import Origin
 from patcher.report.summary import LayerRecord
-from patcher.toolchain.ncnn_runner import NcnnRunner
+from patcher.verify.trials import Trial
 
 
 def layer_origins(
-    layers: Sequence[Layer], survey: Survey, program: Program, inputs: Inputs
-) -> dict[str, Origin]:
-    """`survey` is of a run on `inputs`."""
+    files: Files, here: Device, program: Program, trial: Trial, layers: Sequence[Layer] = ()
+) -> tuple[dict[str, Origin], Shapes]:
+    """Of the files' layers, or of these that they were made from. The run also shows each shape."""
+    survey, steps = here.survey(files, trial.arrays), [*map(Step.of, layers or files.layers)]
     samples: dict[Hashable, np.ndarray] = {blob: each.sample for blob, each in survey.items()}
     sizes: dict[Hashable, int] = {blob: math.prod(each.shape) for blob, each in survey.items()}
-    return _origins([*map(Step.of, layers)], match(samples, node_values(program, inputs), sizes))
+    matches = match(samples, node_values(program, trial.inputs), sizes)
+    return _origins(steps, matches), shapes_in(survey)
 
 
-def layer_records(runner: NcnnRunner, program: Program, inputs: Inputs) -> list[LayerRecord]:
-    run = ncnn_run(runner, inputs)
+def layer_records(
+    files: Files, here: Device, program: Program, inputs: Inputs
+) -> list[LayerRecord]:
+    run = ncnn_run(files, here, inputs)
     matches = match(run.values, node_values(program, inputs))
     origins = _origins(run.steps, matches)
-    in_fp16 = {layer.name for layer in runner.files.layers if may_use_fp16(layer)}
+    in_fp16 = {layer.name for layer in files.layers if may_use_fp16(layer)}
 
     def record(step: Step) -> LayerRecord:
         error = max(matches.by_value[key][0] for key in step.outputs)

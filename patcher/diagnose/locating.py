@@ -3,7 +3,7 @@
 import runpy
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,24 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patcher.bundle.files import Files
 from patcher.capture.capture import capture
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
+from patcher.devices.device import Device
 from patcher.diagnose.divergence import Divergence, Run, Step, first_divergence, run_of
 from patcher.diagnose.reproduction import save_reproduction
 from patcher.errors import ExportError
 from patcher.graph.ir import Program
 from patcher.lowering.passes import lower
-from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
 from patcher.net.weights import is_stored_in
 from patcher.plugins import MODULE_PATCHES
 from patcher.report.findings import Finding
-from patcher.runtime.manifest import Manifest
+from patcher.sources.structure import tensors_in
 from patcher.sources.subject import Subject
 from patcher.toolchain import pnnx_runner
-from patcher.toolchain.ncnn_runner import NcnnRunner
-from patcher.toolchain.systems import chdir
+from patcher.torch_private import stock_trace
 from patcher.verify.compare import Results
 from patcher.verify.distance import error_between
 from patcher.verify.in_torch import run_in_torch
@@ -53,15 +53,36 @@ class Route:
     subject: Subject
     captured: Program
     lowered: Program | None = None
-    ncnn: NcnnRunner | None = None
+    ncnn: tuple[Files, Device] | None = None
     trace: Callable[[], tuple[Any, Callable[[Inputs], Inputs]]] | None = None  # and how to feed it
     fp16: bool = False
 
+    @property
+    def program(self) -> Program:
+        return self.lowered or self.captured
 
-def ncnn_run(runner: NcnnRunner, inputs: Inputs) -> Run:
-    files = runner.files
-    manifest, steps = Manifest.read(files.manifest), [Step.of(layer) for layer in files.layers]
-    values: dict[Hashable, np.ndarray] = dict(runner.blobs([as_arrays(inputs)])[0].items())
+
+def route_of_stock_trace(subject: Subject, captured: Program) -> Route:
+    """It can make the stock route's first step, to tell its faults from those of pnnx and ncnn."""
+
+    class Flat(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = subject.root
+
+        def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+            return tuple(tensors_in(subject(inputs)))
+
+    def trace() -> Any:
+        with rolled_back(subject.root, watch_writes=False):
+            return stock_trace(Flat(), tuple(subject.examples[0]), check_trace=False), tuple
+
+    return Route(subject, captured, trace=trace)
+
+
+def ncnn_run(files: Files, here: Device, inputs: Inputs) -> Run:
+    manifest, steps = files.manifest, [Step.of(layer) for layer in files.layers]
+    values: dict[Hashable, np.ndarray] = dict(here.blobs(files, [as_arrays(inputs)])[0].items())
     fed, taken = ([blob.blob for blob in side] for side in (manifest.inputs, manifest.outputs))
     return Run(steps, values, fed, taken, lambda x: is_stored_in(files.bin, x.float().numpy()))
 
@@ -94,21 +115,6 @@ def _with_noise(finding: Finding, captured: Program, trial: Trial, error: float)
     return replace(finding, why="\n".join(lines), next="\n".join(advice))
 
 
-def device_divergence(
-    cpu: NcnnRunner, device: NcnnRunner, trial: Trial, tolerance: float
-) -> tuple[Layer, float, float]:
-    """The layer at which a device leaves the CPU, with the errors before and after it."""
-    exact, other = (runner.blobs([trial.arrays])[0] for runner in (cpu, device))
-    errors = {blob: error_between(exact[blob], other[blob]) for blob in exact}
-    rows = [
-        (x, max(map(errors.__getitem__, x.inputs), default=0), max(errors[b] for b in x.outputs))
-        for x in cpu.files.layers
-        if x.kind != "Input"
-    ]
-    beyond = (row for row in rows if row[2] > tolerance)
-    return next(beyond, max(rows, key=lambda row: row[2] - row[1]))
-
-
 def _located(
     finding: Finding,
     route: Route,
@@ -128,9 +134,7 @@ def _located(
     with suppress(ExportError, RuntimeError):  # what failed as a whole may not run in parts either
         run, references = compared()
         divergence = first_divergence(run, references, trial.inputs, tolerance)
-    folder = save_reproduction(
-        route.ncnn.files if route.ncnn else None, trial, tolerance, divergence
-    )
+    folder = save_reproduction(route.ncnn[0] if route.ncnn else None, trial, tolerance, divergence)
     if folder:
         saved = "the inputs and a script that shows the fault" if route.ncnn else "the inputs"
         advice += f"\n{saved} are in {folder}"
@@ -178,7 +182,7 @@ def _stage(
             lambda: (run_of(lowered, inputs), [captured]),
         )
     assert ncnn
-    stage = _stock_stage(route, ncnn, inputs, agrees)
+    stage = _stock_stage(route, *ncnn, inputs, agrees)
     why, advice = {
         "TorchScript": ("the trace differs from the model", "look for a value that tracing froze"),
         "pnnx": ("pnnx's own graph differs from the trace", "report it to pnnx"),
@@ -189,11 +193,11 @@ def _stage(
 
     def compared() -> tuple[Run, list[Program]]:
         if lowered:
-            return ncnn_run(ncnn, inputs), [lowered]
+            return ncnn_run(*ncnn, inputs), [lowered]
         # The files may be stock pnnx's or ours.
         plain = capture(route.subject, inputs, ()).program
         ours = lower(plain)
-        return ncnn_run(ncnn, inputs), [plain] if ours.findings else [plain, ours.program]
+        return ncnn_run(*ncnn, inputs), [plain] if ours.findings else [plain, ours.program]
 
     return stage, why, advice if lowered else "convert the model with pnnx-patcher", compared
 
@@ -203,14 +207,16 @@ def _unpatched(subject: Subject, inputs: Inputs) -> Program:
 
 
 def _stock_stage(
-    route: Route, ncnn: NcnnRunner, inputs: Inputs, agrees: Callable[[Results], bool]
+    route: Route, files: Files, here: Device, inputs: Inputs, agrees: Callable[[Results], bool]
 ) -> str:
     """pnnx can write its own graph as Python, which tells its faults from ncnn's."""
-    folder = ncnn.files.folder / "stages"
+    folder = files.folder / "stages"
     folder.mkdir(exist_ok=True)
 
     def has_the_fault(result: Any) -> bool:
-        pairs = zip(arrays := as_arrays(result), ncnn.run([as_arrays(inputs)])[0], strict=True)
+        pairs = zip(
+            arrays := as_arrays(result), here.run(files, [as_arrays(inputs)])[0], strict=True
+        )
         is_like_ncnn = all(
             error_between(a.ravel() * 1.0, b.ravel()) < _SAME_FAULT for a, b in pairs
         )
@@ -225,7 +231,7 @@ def _stock_stage(
             return "TorchScript"
         traced.save(str(folder / pnnx_runner.TRACE))
         running = pnnx_runner.running_pnnx(
-            folder, [feed(inputs)], ("pnnxpy", "pnnxbin"), ncnn.timeout
+            folder, [feed(inputs)], ("pnnxpy", "pnnxbin"), here.timeout
         )
         with suppress(ExportError), running as wait:  # an error is about the ncnn files
             wait()

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from patcher.bundle.files import Files
 from patcher.diagnose.divergence import Divergence
-from patcher.runtime.manifest import Manifest
 from patcher.toolchain.files import cache_folder
-from patcher.toolchain.ncnn_files import NcnnFiles
 from patcher.verify.trials import Trial
 
 _KEPT = 5
@@ -56,7 +55,7 @@ sys.exit(int(is_wrong))
 
 
 def save_reproduction(
-    files: NcnnFiles | None, trial: Trial, tolerance: float, divergence: Divergence | None
+    files: Files | None, trial: Trial, tolerance: float, divergence: Divergence | None
 ) -> Path | None:
     """In the cache folder, because a failed run writes nothing among the user's files."""
     home = cache_folder() / "mismatches"
@@ -74,9 +73,9 @@ def save_reproduction(
 
 
 def _save_with_script(
-    folder: Path, files: NcnnFiles, trial: Trial, tolerance: float, divergence: Divergence | None
+    folder: Path, files: Files, trial: Trial, tolerance: float, divergence: Divergence | None
 ) -> None:
-    manifest = Manifest.read(files.manifest)
+    manifest = files.manifest
     pairs = zip(manifest.inputs, trial.inputs, strict=True)
     inputs = {b.blob: np.ascontiguousarray(x.numpy(), b.dtype) for b, x in pairs}
     expected = {b.blob: x for b, x in zip(manifest.outputs, trial.expected, strict=False)}

@@ -3,12 +3,14 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from patcher.graph.marks import current_work
 from patcher.graph.types import TensorType
 from patcher.report.findings import Origin
 from patcher.torch_private import storage_key
@@ -53,7 +55,9 @@ class GraphBuilder:
         return [self.call(operator.getitem, (node, i), {}, item) for i, item in enumerate(types)]
 
     def _annotate(self, node: Node, types: Any) -> Node:
-        node.meta.update(type=types, origin=self.locate())
+        origin, is_attention = self.locate(), "scaled_dot_product" in str(node.target)
+        work = "attention" if is_attention else current_work.get()
+        node.meta.update(type=types, origin=replace(origin, work=work) if work else origin)
         return node
 
 

@@ -3,26 +3,35 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from patcher.net.kinds import Binary
-from patcher.net.layers import Layer, linear_gemm
+from patcher.net.kinds import Binary, with_scalar
+from patcher.net.layers import Layer, as_written, linear_gemm
 from patcher.net.net import Step, chain
+from patcher.net.settings import (
+    MATMUL_TRANSPOSES_B,
+    OPERATION,
+    PERMUTE_ORDER,
+    Attention,
+    Shape,
+    Softmax,
+)
 
-HAS_MASK, SCALE, HAS_CACHE = 5, 6, 7  # settings of SDPA and of MultiHeadAttention
-_SWAP_HEADS_AND_ROWS: Step = "Permute", {0: 2}
+_SWAP_HEADS_AND_ROWS: Step = "Permute", {PERMUTE_ORDER: 2}
 
 
 def mask_of(layer: Layer) -> str:
-    if layer.kind not in ("MultiHeadAttention", "SDPA") or not layer.setting(HAS_MASK):
+    if layer.kind not in ("MultiHeadAttention", "SDPA") or not layer.setting(Attention.HAS_MASK):
         return ""
-    return layer.inputs[-3 if layer.setting(HAS_CACHE) else -1]
+    return layer.inputs[-3 if layer.setting(Attention.HAS_CACHE) else -1]
 
 
 def split_attention(layer: Layer) -> list[Layer]:
     """Four linear layers around an SDPA. Any other layer stays as it is."""
     if layer.kind != "MultiHeadAttention":
         return [layer]
-    width, heads, name, origin = layer.setting(0), layer.setting(1, 1), layer.name, layer.origin
+    width, heads = layer.setting(Attention.WIDTH), layer.setting(Attention.HEADS, 1)
+    name, origin = layer.name, layer.origin
     masks = [mask] if (mask := mask_of(layer)) else []
     *given, last = layer.inputs[: len(layer.inputs) - len(masks)]
     copies = [f"{name}_source{number}" for number in range(3 - len(given))]  # of the last
@@ -34,14 +43,17 @@ def split_attention(layer: Layer) -> list[Layer]:
         return linear_gemm(f"{name}_{'qkvo'[number]}", source, result, rows, weights, origin)
 
     by_head = [f"{name}_{part}_heads" for part in "qkv"]
-    to_heads: list[Step] = [("Reshape", {0: width // heads, 1: heads, 2: -1}), _SWAP_HEADS_AND_ROWS]
+    to_heads: list[Step] = [
+        ("Reshape", {Shape.W: width // heads, Shape.H: heads, Shape.C: -1}),
+        _SWAP_HEADS_AND_ROWS,
+    ]
     for number, (source, result) in enumerate(zip([*given, *copies], by_head, strict=True)):
         flat = f"{result}_flat"
         layers += [linear(number, source, flat), *chain("step", flat, result, to_heads, origin)]
-    scale = layer.settings.get(SCALE, f"{1 / math.sqrt(width // heads):e}")
+    scale = layer.settings.get(Attention.SCALE, f"{1 / math.sqrt(width // heads):e}")
     attended, merged = f"{name}_heads", f"{name}_merged"
-    settings = {HAS_MASK: str(len(masks)), SCALE: scale}
-    to_rows: list[Step] = [_SWAP_HEADS_AND_ROWS, ("Reshape", {0: width, 1: -1})]
+    settings = as_written({Attention.HAS_MASK: len(masks), Attention.SCALE: scale})
+    to_rows: list[Step] = [_SWAP_HEADS_AND_ROWS, ("Reshape", {Shape.W: width, Shape.H: -1})]
     return [
         *layers,
         Layer("SDPA", name, (*by_head, *masks), (attended,), settings, (), origin),
@@ -52,12 +64,12 @@ def split_attention(layer: Layer) -> list[Layer]:
 
 def spell_out_scores(layer: Layer) -> list[Layer]:
     """An SDPA with a stated scale and no cache, as two products around a softmax."""
-    if layer.kind != "SDPA" or not (scale := float(layer.settings.get(SCALE, 0))):
+    if layer.kind != "SDPA" or not (scale := float(layer.settings.get(Attention.SCALE, 0))):
         return [layer]
     layers: list[Layer] = []
 
-    def add(kind: str, inputs: tuple[str, ...], settings: Mapping[int, object]) -> str:
-        name, text = f"{layer.name}_part{len(layers)}", {n: str(v) for n, v in settings.items()}
+    def add(kind: str, inputs: tuple[str, ...], settings: Mapping[Any, object]) -> str:
+        name, text = f"{layer.name}_part{len(layers)}", as_written(settings)
         layers.append(Layer(kind, name, inputs, (name,), text, (), layer.origin))
         return name
 
@@ -67,16 +79,18 @@ def spell_out_scores(layer: Layer) -> list[Layer]:
         return names
 
     def reshaped(sizes: str, *inputs: str) -> str:
-        return add("Reshape", inputs, {6: f'"{sizes}"'})
+        return add("Reshape", inputs, {Shape.FORMULA: f'"{sizes}"'})
 
     q, k, v = (copies(blob, n) for blob, n in zip(layer.inputs, (3, 2, 2), strict=False))
     # Query heads that share their keys become more rows of one head.
-    grouped = add("MatMul", (reshaped("0w,-1,1c", q[0], k[0]), k[1]), {0: 1})
-    scores = add(
-        "BinaryOp", (reshaped("0w,1h,-1", grouped, q[1]),), {0: Binary.MUL, 1: 1, 2: scale}
-    )
+    grouped = add("MatMul", (reshaped("0w,-1,1c", q[0], k[0]), k[1]), {MATMUL_TRANSPOSES_B: 1})
+    scores = add("BinaryOp", (reshaped("0w,1h,-1", grouped, q[1]),), with_scalar(Binary.MUL, scale))
     if mask := mask_of(layer):
-        scores = add("BinaryOp", (scores, reshaped("0w,0h,-1", mask)), {0: Binary.ADD})
-    weights = reshaped("0w,-1,1c", add("Softmax", (scores,), {0: -1, 1: 1}), v[0])
+        scores = add("BinaryOp", (scores, reshaped("0w,0h,-1", mask)), {OPERATION: Binary.ADD})
+    weights = reshaped(
+        "0w,-1,1c",
+        add("Softmax", (scores,), {Softmax.AXIS: -1, Softmax.COUNTS_AXES_RIGHTLY: 1}),
+        v[0],
+    )
     reshaped("0w,1h,-1", add("MatMul", (weights, v[1]), {}), q[2])
     return [*layers[:-1], replace(layers[-1], outputs=layer.outputs)]

@@ -4,21 +4,27 @@
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from packaging.version import Version
 
-from patcher.net.kinds import Shapes, depth_of
+from patcher.net.kinds import Shapes, depth_of, window_of
 from patcher.net.layers import Layer
 from patcher.net.net import Net, chain, fed_through
 from patcher.net.requantizing import is_int8
+from patcher.net.settings import (
+    GRID_COORDINATES_FIRST,
+    OUTPUTS,
+    PERMUTE_ORDER,
+    Conv,
+    Crop,
+    Padding,
+    Shape,
+)
 
 SPARE_COLUMNS = 2
-_GROUPS, _PAD_LEFT, _PAD_RIGHT = 7, 4, 15  # settings of a convolution
-_WITHOUT_SPARE_COLUMNS = {-23309: "1,0", -23310: f"1,{-SPARE_COLUMNS}", -23311: "1,2"}  # of a Crop
-_COORDINATES_FIRST = 3  # GridSample's `permute_fusion`
-_DEPTH = 11  # a setting of MemoryData
+_WITHOUT_SPARE_COLUMNS = {Crop.STARTS: "1,0", Crop.ENDS: f"1,{-SPARE_COLUMNS}", Crop.AXES: "1,2"}
 # Permute's orders, for the grid of an image and of a volume.
 _LAST_AXIS_FIRST = {False: 4, True: 18}
 _FIRST_AXIS_OF_FOUR_LAST = 9
@@ -45,10 +51,9 @@ def is_faulty_width(width: int) -> bool:
 def is_strided_depthwise(layer: Layer) -> bool:
     if layer.kind != "ConvolutionDepthWise" or is_int8(layer):
         return False
-    window = [(layer.setting(n, 1), layer.setting(n + 10, layer.setting(n, 1))) for n in (1, 2, 3)]
-    channels = layer.setting(0)
-    is_packed = layer.setting(_GROUPS) == channels and channels % 8 == 0
-    return is_packed and window == [(3, 3), (1, 1), (2, 2)] and depth_of(layer) in (0, 9)
+    channels = layer.setting(OUTPUTS)
+    is_packed = layer.setting(Conv.GROUPS) == channels and channels % 8 == 0
+    return is_packed and window_of(layer) == [(3, 3), (1, 1), (2, 2)] and depth_of(layer) in (0, 9)
 
 
 def _has_wrong_column(net: Net, layer: Layer, shapes: Shapes) -> bool:
@@ -61,8 +66,14 @@ def _has_wrong_column(net: Net, layer: Layer, shapes: Shapes) -> bool:
 def _has_spare_columns(net: Net, layer: Layer) -> bool:
     """A trace pads in a layer of its own."""
     before = net.writers[layer.inputs[0]]
-    more = before.setting(3) - before.setting(2) if before.kind == "Padding" else 0
-    more += layer.setting(_PAD_RIGHT, layer.setting(_PAD_LEFT)) - layer.setting(_PAD_LEFT)
+    more = (
+        before.setting(Padding.RIGHT) - before.setting(Padding.LEFT)
+        if before.kind == "Padding"
+        else 0
+    )
+    more += layer.setting(Conv.PAD_RIGHT, layer.setting(Conv.PAD_LEFT)) - layer.setting(
+        Conv.PAD_LEFT
+    )
     return more >= 2 * SPARE_COLUMNS and [x.kind for x in net.readers_of(layer)] == ["Crop"]
 
 
@@ -71,29 +82,29 @@ def _with_spare_columns(net: Net, layer: Layer) -> list[Layer]:
 
     A feature mask would avoid the kernel too, but the loop that runs instead is far slower.
     """
-    right = layer.setting(_PAD_RIGHT, layer.setting(_PAD_LEFT)) + 2 * SPARE_COLUMNS
+    right = layer.setting(Conv.PAD_RIGHT, layer.setting(Conv.PAD_LEFT)) + 2 * SPARE_COLUMNS
     (result,), wide = layer.outputs, f"{layer.outputs[0]}_wide"
     return [
-        replace(layer, outputs=(wide,), settings={**layer.settings, _PAD_RIGHT: str(right)}),
+        layer.with_settings({Conv.PAD_RIGHT: right}, outputs=(wide,)),
         *chain("crop", wide, result, [("Crop", _WITHOUT_SPARE_COLUMNS)], layer.origin),
     ]
 
 
 def lacks_int8_form(layer: Layer) -> bool:
     """Whether this is a grouped convolution that has to stay in float."""
-    groups = layer.setting(_GROUPS, 1) if layer.kind == "ConvolutionDepthWise" else 0
-    return GROUPED_INT8.is_present and groups > 0 and layer.setting(0) // groups % 8 == 0
+    groups = layer.setting(Conv.GROUPS, 1) if layer.kind == "ConvolutionDepthWise" else 0
+    return GROUPED_INT8.is_present and groups > 0 and layer.setting(OUTPUTS) // groups % 8 == 0
 
 
 def _has_coordinates_last(net: Net, layer: Layer, shapes: Shapes) -> bool:
-    return layer.kind == "GridSample" and not layer.setting(_COORDINATES_FIRST)
+    return layer.kind == "GridSample" and not layer.setting(GRID_COORDINATES_FIRST)
 
 
 def _with_coordinates_first(net: Net, layer: Layer) -> list[Layer]:
     """The trace asks pnnx for this form. It is lost where pnnx folds or shares a grid."""
-    layer = replace(layer, settings={**layer.settings, _COORDINATES_FIRST: "1"})
+    layer = layer.with_settings({GRID_COORDINATES_FIRST: 1})
     order = _LAST_AXIS_FIRST[_is_of_a_volume(net, layer.inputs[1])]
-    return fed_through(layer, layer.inputs[1:], "planes", ("Permute", {0: order}))
+    return fed_through(layer, layer.inputs[1:], "planes", ("Permute", {PERMUTE_ORDER: order}))
 
 
 def _is_of_a_volume(net: Net, grid: str) -> bool:
@@ -101,8 +112,8 @@ def _is_of_a_volume(net: Net, grid: str) -> bool:
     while (writer := net.writers[grid]).kind == "Split":
         grid = writer.inputs[0]
     if writer.kind == "MemoryData":
-        return bool(writer.setting(_DEPTH))
-    return writer.kind == "Permute" and writer.setting(0) == _FIRST_AXIS_OF_FOUR_LAST
+        return bool(writer.setting(Shape.D))
+    return writer.kind == "Permute" and writer.setting(PERMUTE_ORDER) == _FIRST_AXIS_OF_FOUR_LAST
 
 
 def _overruns_the_heap(net: Net, layer: Layer, shapes: Shapes) -> bool:

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from enum import IntEnum
 
 from patcher.net.layers import Layer
+from patcher.net.settings import OPERATION, OUTPUTS, Attention, Conv, Gemm, InnerProduct, Scalar
 
 Shapes = Mapping[str, tuple[int, ...]]  # by blob, with the batch first
 
 
 class Binary(IntEnum):
-    __str__ = int.__repr__  # as from Python 3.11 on
-
     ADD, SUB, MUL, DIV, MAX = range(5)
 
 
@@ -46,19 +45,31 @@ def value_inputs(layer: Layer) -> tuple[str, ...]:
 
 def scalar_of(layer: Layer) -> float | None:
     """The second operand of a BinaryOp that has it as a setting."""
-    has_scalar = layer.kind == "BinaryOp" and layer.setting(1)
-    return float(layer.settings.get(2, 0)) if has_scalar else None
+    has_scalar = layer.kind == "BinaryOp" and layer.setting(Scalar.IS_GIVEN)
+    return float(layer.settings.get(Scalar.VALUE, 0)) if has_scalar else None
+
+
+def with_scalar(operation: Binary, value: float) -> dict[int, object]:
+    """The settings of such a BinaryOp."""
+    return {OPERATION: operation, Scalar.IS_GIVEN: 1, Scalar.VALUE: value}
+
+
+def window_of(layer: Layer) -> list[tuple[int, int]]:
+    """A 2-D convolution's kernel, dilation and stride, each as its width and its height."""
+    across = Conv.KERNEL_W, Conv.DILATION_W, Conv.STRIDE_W
+    pairs = zip(across, (Conv.KERNEL_H, Conv.DILATION_H, Conv.STRIDE_H), strict=True)
+    return [(width := layer.setting(w, 1), layer.setting(h, width)) for w, h in pairs]
 
 
 def depth_of(layer: Layer) -> int:
     """How many terms a product sums for each result. 0 where only the shapes would tell."""
     if is_convolution(layer):
-        return layer.setting(6) // max(layer.setting(0), 1)
+        return layer.setting(Conv.WEIGHT_COUNT) // max(layer.setting(OUTPUTS), 1)
     if layer.kind == "InnerProduct":
-        return layer.setting(2) // layer.setting(0)
+        return layer.setting(InnerProduct.WEIGHT_COUNT) // layer.setting(OUTPUTS)
     if layer.kind == "Gemm":
-        return layer.setting(9)
-    return layer.setting(0) if layer.kind == "MultiHeadAttention" else 0
+        return layer.setting(Gemm.K)
+    return layer.setting(Attention.WIDTH) if layer.kind == "MultiHeadAttention" else 0
 
 
 def multiply_adds(layer: Layer, shapes: Shapes) -> int:
@@ -70,7 +81,7 @@ def multiply_adds(layer: Layer, shapes: Shapes) -> int:
     if layer.kind in _RECURRENT:
         return rows * stored
     if layer.kind == "MultiHeadAttention":
-        return rows * (stored + 2 * second[-2] * layer.setting(0))
+        return rows * (stored + 2 * second[-2] * layer.setting(Attention.WIDTH))
     if layer.kind == "SDPA":
         return (math.prod(first) + result) * second[-2]
     if layer.kind.startswith("Deconvolution") and layer.weights:

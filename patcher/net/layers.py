@@ -1,14 +1,17 @@
 """A layer, and the .param text that lists them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from patcher.errors import UsageError
+from patcher.net.settings import Gemm
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
 
 _MAGIC = "7767517"
+NO_BIAS, BIAS_BY_COLUMN = -1, 4  # forms of a Gemm's C
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,17 @@ class Layer:
     def setting(self, number: int, default: int = 0) -> int:
         return int(self.settings.get(number, default))
 
+    def with_settings(self, changes: Mapping[Any, object], **others: Any) -> "Layer":
+        return replace(self, settings={**self.settings, **as_written(changes)}, **others)
+
     def __str__(self) -> str:
         counts = f"{self.kind:<24} {self.name:<24} {len(self.inputs)} {len(self.outputs)}"
         settings = (f"{number}={value}" for number, value in self.settings.items())
         return " ".join([counts, *self.inputs, *self.outputs, *settings])
+
+
+def as_written(settings: Mapping[Any, object]) -> dict[int, str]:
+    return {int(number): str(value) for number, value in settings.items()}
 
 
 def linear_gemm(
@@ -35,8 +45,10 @@ def linear_gemm(
 ) -> Layer:
     """`x @ matrix.T + bias`, from a matrix of so many rows and any bias."""
     matrix, *bias = weights
-    settings = {3: 1, 5: 1, 6: 1, 8: rows, 9: matrix.slot.count // rows, 10: 4 if bias else -1}
-    text = {number: str(value) for number, value in settings.items()}
+    settings = dict.fromkeys((Gemm.TRANSPOSES_B, Gemm.HAS_B, Gemm.HAS_C), 1)
+    settings |= {Gemm.N: rows, Gemm.K: matrix.slot.count // rows}
+    settings[Gemm.C_FORM] = BIAS_BY_COLUMN if bias else NO_BIAS
+    text = as_written(settings)
     tagged = matrix, *(Weight.of(each.values, True) for each in bias)
     return Layer("Gemm", name, (source,), (result,), text, tagged, origin)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from patcher.net.layers import Layer
+from patcher.net.settings import OUTPUTS
 
 LARGEST = 65504.0
 _LARGEST_WHOLE = 2048
@@ -43,7 +44,7 @@ def weight_problem(layer: Layer) -> str:
         if problem := value_problem(values):
             return problem
         if layer.kind == "Embed":
-            rows = values.reshape(-1, layer.setting(0))
+            rows = values.reshape(-1, layer.setting(OUTPUTS))
             scales = np.maximum(rows.max(1), -rows.min(1))
             if problem := range_problem(float(scales.min(initial=LARGEST, where=scales > 0))):
                 return f"has a row that {problem}"

@@ -12,21 +12,22 @@ from dataclasses import replace
 import numpy as np
 
 from patcher.net.attention import mask_of
-from patcher.net.kinds import Binary, Unary, is_product, scalar_of, value_inputs
+from patcher.net.kinds import Binary, Unary, is_product, scalar_of, value_inputs, with_scalar
 from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
 from patcher.net.net import Net, Step, chain
+from patcher.net.settings import OPERATION, Shape
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
 
 _VAST = 1000
 _ROUNDED_IN_FP16 = np.array([2048.25], np.float32)
 _FLOOR: list[Step] = [
-    ("BinaryOp", {0: Binary.SUB, 1: 1, 2: 2048.0}),  # 0 in fp16, else 0.25
-    ("BinaryOp", {0: Binary.MUL, 1: 1, 2: 400.0}),
-    ("BinaryOp", {0: Binary.ADD, 1: 1, 2: 6.5}),
-    ("UnaryOp", {0: Unary.EXP}),
-    ("UnaryOp", {0: Unary.NEG}),
+    ("BinaryOp", with_scalar(Binary.SUB, 2048.0)),  # 0 in fp16, else 0.25
+    ("BinaryOp", with_scalar(Binary.MUL, 400.0)),
+    ("BinaryOp", with_scalar(Binary.ADD, 6.5)),
+    ("UnaryOp", {OPERATION: Unary.EXP}),
+    ("UnaryOp", {OPERATION: Unary.NEG}),
 ]
 
 
@@ -42,7 +43,7 @@ def floor_masks(net: Net, in_fp32: Collection[str]) -> Net:
             return [layer]
         finite, inputs = f"{blob}_finite", (blob, floors[blob])
         raised = Layer(
-            "BinaryOp", finite, inputs, (finite,), {0: str(Binary.MAX)}, (), layer.origin
+            "BinaryOp", finite, inputs, (finite,), {OPERATION: str(Binary.MAX)}, (), layer.origin
         )
         return [
             raised,
@@ -51,7 +52,7 @@ def floor_masks(net: Net, in_fp32: Collection[str]) -> Net:
 
     probe = "fp16_probe"
     making = [
-        Layer("MemoryData", probe, (), (probe,), {0: "1"}, (Weight.of(_ROUNDED_IN_FP16),)),
+        Layer("MemoryData", probe, (), (probe,), {Shape.W: "1"}, (Weight.of(_ROUNDED_IN_FP16),)),
         *chain("step", probe, "mask_floor", _FLOOR, Origin()),
         Layer("Split", "mask_floors", ("mask_floor",), tuple(floors.values())),
     ]

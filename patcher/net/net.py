@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from patcher.net.layers import Layer, as_text, read_layers
+from patcher.net.layers import Layer, as_text, as_written, read_layers
 from patcher.net.layouts import slots_of
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
 
-Step = tuple[str, Mapping[int, object]]  # a kind of layer, with its settings
+Step = tuple[str, Mapping[Any, object]]  # a kind of layer, with its settings
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def chain(
     names = [f"{result}_{label}{number}" for number in range(len(steps))]
     blobs = [source, *names[:-1], result]
     return [
-        Layer(kind, name, (read,), (written,), {n: str(v) for n, v in settings.items()}, (), origin)
+        Layer(kind, name, (read,), (written,), as_written(settings), (), origin)
         for (kind, settings), name, read, written in zip(
             steps, names, blobs, blobs[1:], strict=False
         )

@@ -10,16 +10,16 @@ from patcher.net.layers import Layer
 from patcher.net.masks import floor_masks
 from patcher.net.net import Net, fed_through
 from patcher.net.requantizing import is_int8, join_int8_convolutions
+from patcher.net.settings import FEATURE_MASK, Shape
 from patcher.net.weights import Weight
 
-FEATURE_MASK = 31
 FP32_SUMS = 1  # of values that are stored in fp16
 _NO_VULKAN = 16
 NO_WINOGRAD = 64
 # No fp16, no bf16 and no Vulkan: on a GPU, ncnn never converts between two layers.
 FP32_ON_THE_CPU = FP32_SUMS | 2 | 4 | _NO_VULKAN
-# ncnn does not convert for a masked layer either. It does for an unmasked one that has no fp16
-# form, and a Tile with no settings is such a layer that does nothing else.
+# ncnn does not cast the input of a masked layer either. A Tile with no settings does nothing and
+# has no fp16 form, so one in front of the layer forces the cast.
 _CAST = "Tile", {FEATURE_MASK: _NO_VULKAN}
 
 
@@ -90,15 +90,16 @@ class Precision:
         parts = {x.name for name in forms.keys() & self.in_fp32.keys() for x in forms[name]}
         net = floor_masks(net.rewritten(lambda x: forms.get(x.name, [x])), self.in_fp32)
         masked = _with_feeders(net, _with_steps_between(net, parts.union(self.in_fp32)))
+        rows = (form.rows for form in self.quantized.values() if form.rows)
+        read_by_loader = {x.row_factors[0] for x in rows if x.row_factors}  # as float32
 
         def change(layer: Layer) -> list[Layer]:
             is_feeder = layer.name in masked and layer.name not in self.in_fp32
-            if self.stores_fp16(layer.name) and not is_feeder:
+            if self.stores_fp16(layer.name) and not (is_feeder or layer.name in read_by_loader):
                 layer = replace(layer, weights=tuple(w.in_fp16() for w in layer.weights))
             if layer.name not in masked or layer.kind == "Embed":  # which has only an fp32 form
                 return [layer]
-            mask = str(layer.setting(FEATURE_MASK) | FP32_ON_THE_CPU)
-            layer = replace(layer, settings={**layer.settings, FEATURE_MASK: mask})
+            layer = with_mask(layer, FP32_ON_THE_CPU)
             borders = [blob for blob in layer.inputs if not _is_fp32(net.writers[blob], masked)]
             return fed_through(layer, borders, "fp32", _CAST)
 
@@ -110,8 +111,12 @@ class Precision:
         return 1 - sum(work[name] for name in self.in_fp32) / max(sum(work.values()), 1)
 
 
+def with_mask(layer: Layer, bits: int) -> Layer:
+    return layer.with_settings({FEATURE_MASK: layer.setting(FEATURE_MASK) | bits})
+
+
 def constant_in_fp32(name: str, values: np.ndarray) -> Layer:
-    settings = {0: str(values.size), FEATURE_MASK: str(FP32_ON_THE_CPU)}
+    settings = {Shape.W: str(values.size), FEATURE_MASK: str(FP32_ON_THE_CPU)}
     return Layer("MemoryData", name, (), (name,), settings, (Weight.of(values),))
 
 

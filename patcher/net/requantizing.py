@@ -1,17 +1,16 @@
 """The pass that lets one int8 convolution hand int8 to the next, with no floats between."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from patcher.net.layers import Layer
 from patcher.net.net import Net
+from patcher.net.settings import ACTIVATION, OUTPUTS, Conv
 from patcher.net.weights import Weight
 
 CONVOLUTIONS = "Convolution", "ConvolutionDepthWise"  # those that have an int8 form
-INT8_TERM, _GIVES_INT8 = 8, 100
+_GIVES_INT8 = 100
 _LEVELLED = "_levelled"
-_ACTIVATION, _NONE, _RELU, _LEAKY_RELU = 9, 0, 1, 2
+_NONE, _RELU, _LEAKY_RELU = range(3)  # activations
 _INPUT_SCALE = 3  # among the weights
 
 
@@ -22,9 +21,12 @@ def join_int8_convolutions(net: Net) -> Net:
         readers = net.readers_of(layer)
         if not (readers and is_int8(layer) and is_int8(readers[0])):
             return [layer]
-        settings = {**layer.settings, INT8_TERM: str(layer.setting(INT8_TERM) + _GIVES_INT8)}
         weights = *layer.weights, readers[0].weights[_INPUT_SCALE]
-        return [replace(layer, settings=settings, weights=weights)]
+        return [
+            layer.with_settings(
+                {Conv.INT8: layer.setting(Conv.INT8) + _GIVES_INT8}, weights=weights
+            )
+        ]
 
     return net.rewritten(change)
 
@@ -34,13 +36,17 @@ def leveller(reader: Layer, factors: np.ndarray, offsets: np.ndarray) -> Layer:
     name, count = reader.name + _LEVELLED, factors.size
     vectors = factors, np.zeros(count), np.ones(count), offsets
     weights = tuple(Weight.of(each.astype(np.float32)) for each in vectors)
-    return Layer("BatchNorm", name, reader.inputs, (name,), {0: str(count)}, weights, reader.origin)
+    return Layer(
+        "BatchNorm", name, reader.inputs, (name,), {OUTPUTS: str(count)}, weights, reader.origin
+    )
 
 
 def is_foldable(writer: Layer) -> bool:
     """Whether this convolution can do the work of a leveller after it."""
-    has_own_scales = writer.kind == "Convolution" or writer.setting(7, 1) == writer.setting(0)
-    return has_own_scales and writer.setting(_ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
+    has_own_scales = writer.kind == "Convolution" or writer.setting(
+        Conv.GROUPS, 1
+    ) == writer.setting(OUTPUTS)
+    return has_own_scales and writer.setting(ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
 
 
 def _with_levellers_folded(net: Net) -> Net:
@@ -54,7 +60,7 @@ def _with_levellers_folded(net: Net) -> Net:
         if not (is_int8(layer) and is_foldable(layer) and after.name.endswith(_LEVELLED)):
             return [layer]
         factors, _, _, middle = (weight.values for weight in after.weights)
-        if middle.any() and layer.setting(_ACTIVATION) == _LEAKY_RELU:
+        if middle.any() and layer.setting(ACTIVATION) == _LEAKY_RELU:
             return [layer]
         folded.add(after.name)
         whole, bias, scales, *rest = layer.weights
@@ -63,11 +69,11 @@ def _with_levellers_folded(net: Net) -> Net:
             Weight.of(bias.values * factors + middle),
             Weight.of(scales.values / np.abs(factors)),
         )
-        settings = {**layer.settings, _ACTIVATION: str(_NONE)} if middle.any() else layer.settings
-        return [replace(layer, outputs=after.outputs, settings=settings, weights=(*weights, *rest))]
+        settings = {ACTIVATION: _NONE} if middle.any() else {}
+        return [layer.with_settings(settings, outputs=after.outputs, weights=(*weights, *rest))]
 
     return net.rewritten(change)
 
 
 def is_int8(layer: Layer) -> bool:
-    return layer.kind in CONVOLUTIONS and bool(layer.setting(INT8_TERM))
+    return layer.kind in CONVOLUTIONS and bool(layer.setting(Conv.INT8))

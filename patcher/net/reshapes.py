@@ -10,17 +10,17 @@ from dataclasses import replace
 
 from patcher.net.layers import Layer
 from patcher.net.net import Net, chain, fed_through
-from patcher.runtime.manifest import NO_BATCH_AXIS
+from patcher.net.settings import Shape
+from patcher.runtime.manifest import NO_BATCH_AXIS, Blob
 
-_SIZES, _BATCH_OUT = 6, 13
 _OWN_SIZE = re.compile(r"\b0(?=[whdc])")
 _MOST_BLOBS = 10  # a formula names each by one digit
 _LESS_THE_OUTERMOST = {1: '"0w"', 2: '"0w,0h"', 3: '"0w,0h,0d"'}
 
 
-def keep_packing_in_reshapes(net: Net, batched_inputs: Iterable[str]) -> Net:
-    """`batched_inputs` may hold more than one item. What follows from a batch is left as it is."""
-    batched = set(batched_inputs)
+def keep_packing_in_reshapes(net: Net, inputs: Iterable[Blob]) -> Net:
+    """What follows from a batch of more than one item is left as it is."""
+    batched = {x.blob for x in inputs if x.batch_axis is not None and x.shape[x.batch_axis] != 1}
 
     def change(layer: Layer) -> list[Layer]:
         is_reshape = layer.kind == "Reshape"
@@ -37,14 +37,14 @@ def keep_packing_in_reshapes(net: Net, batched_inputs: Iterable[str]) -> Net:
 def _sizes_of_one_item(layer: Layer) -> list[str] | None:
     """Innermost first. None if the result may be a batch."""
     sizes = [""]
-    for character in layer.settings.get(_SIZES, "").strip('"'):
+    for character in layer.settings.get(Shape.FORMULA, "").strip('"'):
         if character == "," and sizes[-1].count("(") == sizes[-1].count(")"):
             sizes.append("")
         else:
             sizes[-1] += character
-    if layer.setting(_BATCH_OUT, NO_BATCH_AXIS) == NO_BATCH_AXIS:
+    if layer.setting(Shape.BATCH_OUT, NO_BATCH_AXIS) == NO_BATCH_AXIS:
         return sizes
-    return sizes[:-1] if layer.setting(_BATCH_OUT) == 0 and sizes[-1] == "1" else None
+    return sizes[:-1] if layer.setting(Shape.BATCH_OUT) == 0 and sizes[-1] == "1" else None
 
 
 def _in_steps(layer: Layer, sizes: list[str]) -> list[Layer]:
@@ -53,7 +53,7 @@ def _in_steps(layer: Layer, sizes: list[str]) -> list[Layer]:
     if not sizes[-1].isdigit():
         if len(sizes) not in _LESS_THE_OUTERMOST:
             return [layer]
-        last_step = "Reshape", {_SIZES: _LESS_THE_OUTERMOST[len(sizes)]}
+        last_step = "Reshape", {Shape.FORMULA: _LESS_THE_OUTERMOST[len(sizes)]}
         after = chain("out", f"{result}_whole", result, [last_step], layer.origin)
         sizes, result = [*sizes, "1"], f"{result}_whole"
     formula, own_sizes = _OWN_SIZE.subn(str(len(layer.inputs)), ",".join(sizes))
@@ -62,7 +62,7 @@ def _in_steps(layer: Layer, sizes: list[str]) -> list[Layer]:
         before = [Layer("Split", f"{source}_both", (source,), copies, origin=layer.origin)]
         source, rulers = copies[0], [*rulers, copies[1]]
     layer = replace(
-        layer, inputs=(source, *rulers), outputs=(result,), settings={_SIZES: f'"{formula}"'}
+        layer, inputs=(source, *rulers), outputs=(result,), settings={Shape.FORMULA: f'"{formula}"'}
     )
-    rows = "Reshape", {0: -1, 1: sizes[-1]}
+    rows = "Reshape", {Shape.W: -1, Shape.H: sizes[-1]}
     return [*before, *fed_through(layer, [source], "rows", rows), *after]

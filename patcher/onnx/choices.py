@@ -29,9 +29,7 @@ class Choices:
     branches: dict[Site, bool | None] = field(default_factory=dict)  # None computes both
     claims: dict[str, None] = field(default_factory=dict)
 
-    @property
-    def inputs(self) -> list[Extra]:
-        return []
+    inputs = ()
 
     @property
     def outputs(self) -> list[Extra]:

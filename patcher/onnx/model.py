@@ -21,9 +21,9 @@ from patcher.onnx.steps import Plan
 from patcher.onnx.trial_runs import make_choices
 from patcher.onnx.unrounding import roundings, without_roundings
 from patcher.plugins import REFERENCE_NOTES, SCAN_REFERENCE
+from patcher.precision.quantize.quality import noise_share
 from patcher.report.findings import Finding, Origin
 from patcher.sources.subject import ForeignModel, Subject
-from patcher.verify.quality import noise_share
 
 # About one rounding in 100,000 is tipped by the last bit, and verification makes many runs.
 _MOST_ROUNDED = 20_000

@@ -13,6 +13,7 @@ from torch import Tensor
 from patcher.capture.dynamic import capture_all_sizes
 from patcher.errors import ExportError, UsageError
 from patcher.graph.recorder import Args, Kwargs
+from patcher.interface.size_conditions import valid_sizes
 from patcher.lowering.operators import Lowerer, unconverted
 from patcher.lowering.rules import load_rules
 from patcher.lowering.special_values import poles_handled
@@ -22,7 +23,6 @@ from patcher.report.findings import Finding, Origin
 from patcher.scans.selective import selective_scan
 from patcher.sources.subject import Subject
 from patcher.torch_private import OpOverload
-from patcher.verify.size_conditions import valid_sizes
 
 aten = torch.ops.aten
 

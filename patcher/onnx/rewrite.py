@@ -11,23 +11,24 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from patcher.errors import UsageError
+from patcher.errors import ExportError, UsageError
 from patcher.onnx.files import Session, scans_in
 from patcher.onnx.model import OnnxModel
 from patcher.onnx.parts import Part, PartMaker, constant_of, fail_beyond
-from patcher.onnx.runner import OnnxRunner, data_file, save_onnx
+from patcher.onnx.runner import data_file, run_onnx, save_onnx
 from patcher.onnx.scan import SCAN, scan_dtype, scan_operands, splice
 from patcher.report.findings import Finding, Origin, merge_repeats
+from patcher.report.progress import step
 from patcher.report.summary import AppliedPatch, Report
 from patcher.scans.selective import check_method
 from patcher.shapes.probe import types_of, with_sizes
 from patcher.sources.example_values import resized
-from patcher.sources.spec import ExportSpec
+from patcher.sources.spec import Tolerances
 from patcher.sources.subject import Subject
-from patcher.toolchain.files import publish, require_writable, scratch_folder
-from patcher.verify.compare import require_close
+from patcher.toolchain.files import move_all, require_writable, scratch_folder
 from patcher.verify.fresh import Spread, draw
-from patcher.verify.trials import FRESH_TRIALS, example_trials
+from patcher.verify.test_set import TestSet
+from patcher.verify.trials import FRESH_TRIALS, Trial, example_trials
 
 STUB_KEY = "pnnx_patcher.scans_stubbed"
 LONGEST_KEY = "pnnx_patcher.longest_scan"
@@ -58,13 +59,11 @@ def plan_onnx_files(source: OnnxModel, origin: Path, out: Path) -> None:
     require_writable(files)
 
 
-def rewrite_onnx(
-    source: OnnxModel, subject: Subject, scans: ScanOptions, spec: ExportSpec
-) -> Rewritten:
+def rewrite_onnx(source: OnnxModel, subject: Subject, scans: ScanOptions) -> Rewritten:
     check_method(scans.method, scans.chunk_size)
-    spec.on_step("Finding the shapes")
+    step("Finding the shapes")
     example_trials(subject)
-    model, report = source.model.clone(), Report()
+    model = source.model.clone()
     if model.opset_imports.get("", 0) < _OLDEST_OPSET:
         model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), 11))
     _declare_inputs(model, subject)
@@ -75,9 +74,9 @@ def rewrite_onnx(
     session = Session(model, [str(v.name) for v in operands if constant_of(v) is None])
     runs = [session(feed) for feed in _feeds(source, subject, 0)]
 
-    spec.on_step("Rewriting")
+    step("Rewriting")
     added, bounds = [], []
-    with scratch_folder(0) as folder:
+    with scratch_folder() as folder:
         maker = PartMaker(runs, model.opset_imports[""], folder)
         for node in nodes:
             if node.op_type == "Einsum":
@@ -100,16 +99,15 @@ def rewrite_onnx(
         ("SelectiveScan", f"it is a custom operator, and {form} stands in"): len(nodes) - einsums,
         ("Einsum", "NPU compilers take MatMul only"): einsums,
     }
-    report.patches = [AppliedPatch(*what, count) for what, count in counts.items() if count]
-    report.findings = merge_repeats(_leftovers(model) + _marks(model, scans, nodes, bounds))
-    return Rewritten(model, added, report)
+    patches = [AppliedPatch(*what, count) for what, count in counts.items() if count]
+    findings = merge_repeats(_leftovers(model) + _marks(model, scans, nodes, bounds))
+    return Rewritten(model, added, Report(findings, patches))
 
 
 def verify_and_write(
-    source: OnnxModel, subject: Subject, rewritten: Rewritten, out: Path, spec: ExportSpec
-) -> None:
-    spec.on_step("Verifying in onnxruntime")
-    model, report = rewritten.model, rewritten.report
+    source: OnnxModel, subject: Subject, model: ir.Model, out: Path, tolerances: Tolerances
+) -> Report:
+    step("Verifying in onnxruntime")
     reference = source.model.clone()
     if STUB_KEY in model.metadata_props:  # all but the scans can still be proved
         for node in scans_in(reference):
@@ -118,15 +116,17 @@ def verify_and_write(
     feeds += islice(_at_other_sizes(source, subject, session), 1)
     expected = [list(session(feed).values()) for feed in feeds]
     is_half = any(array.dtype == np.float16 for array in (*expected[0], *feeds[0].values()))
-    tolerance = spec.tolerance_for(is_half)
-    with scratch_folder(0) as folder:
+    trials = [Trial(f"set {n} of inputs", [], outputs) for n, outputs in enumerate(expected, 1)]
+    tests = TestSet([str(value.name) for value in model.graph.outputs], trials)
+    with scratch_folder() as folder:
         written = save_onnx(model, folder / out.name, "files" in source.model.meta)
-        actual = OnnxRunner(folder / out.name).run([list(feed.values()) for feed in feeds])
-        names = [str(value.name) for value in model.graph.outputs]
-        report.errors = require_close(names, expected, actual, tolerance, "onnxruntime")
-        report.trials, report.runner = len(feeds), "onnxruntime"
-        report.files = [out.with_name(path.name) for path in written]
-        publish(dict(zip(report.files, written, strict=True)))
+        actual = run_onnx(folder / out.name, [list(feed.values()) for feed in feeds])
+        if (verdict := tests.verdict(actual, tolerances.of(is_half))).failures:
+            raise ExportError(
+                Finding("mismatch", f"in onnxruntime, {x}") for _, x in verdict.failures
+            )
+        move_all(moves := {out.with_name(path.name): path for path in written})
+    return Report(errors=verdict.errors, trials=len(feeds), runner="onnxruntime", files=[*moves])
 
 
 def _feeds(source: OnnxModel, subject: Subject, fresh: int) -> list[Feed]:
@@ -139,9 +139,9 @@ def _feeds(source: OnnxModel, subject: Subject, fresh: int) -> list[Feed]:
 def _at_other_sizes(source: OnnxModel, subject: Subject, session: Session) -> Iterator[Feed]:
     """Beyond the second example, by the smallest steps that the model takes."""
     types = types_of(subject.examples[-1])
-    for step in (1, 2, 4, 8, 16, 32) if subject.dynamic_axes else ():
+    for more in (1, 2, 4, 8, 16, 32) if subject.dynamic_axes else ():
         larger = with_sizes(
-            types, {(i, d): types[i].shape[d] + step for i, d in subject.dynamic_axes}
+            types, {(i, d): types[i].shape[d] + more for i, d in subject.dynamic_axes}
         )
         tensors = [resized(x, each) for x, each in zip(subject.examples[0], larger, strict=True)]
         feed = source.feed(source.by_name(*subject.arguments.call(tensors)))

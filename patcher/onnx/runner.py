@@ -1,16 +1,15 @@
 """Saves an ONNX model, and runs the saved file in onnxruntime."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from patcher.devices.arrays import Arrays
 from patcher.errors import ExportError, summarize
 from patcher.onnx.files import open_session
 from patcher.report.findings import Finding
-from patcher.toolchain.runner import Arrays
 
 _LARGEST_PROTOBUF = 2_000_000_000
 
@@ -26,16 +25,11 @@ def save_onnx(model: ir.Model, path: Path, external: bool = False) -> list[Path]
     return [file for file in (path, data_file(path)) if file.exists()]
 
 
-@dataclass(frozen=True)
-class OnnxRunner:
-    path: Path
-    name: str = "onnxruntime"
-
-    def run(self, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
-        try:
-            session = open_session(self.path)
-            names = [value.name for value in ir.load(self.path, "protobuf").graph.inputs]
-            return [session.run(None, dict(zip(names, inputs, strict=True))) for inputs in trials]
-        except Exception as error:
-            message = "onnxruntime cannot run the ONNX file that was made; please report the model"
-            raise ExportError([Finding("onnx-failed", message, why=summarize(error))]) from error
+def run_onnx(path: Path, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
+    try:
+        session = open_session(path)
+        names = [value.name for value in ir.load(path, "protobuf").graph.inputs]
+        return [session.run(None, dict(zip(names, inputs, strict=True))) for inputs in trials]
+    except Exception as error:
+        message = "onnxruntime cannot run the ONNX file that was made; please report the model"
+        raise ExportError([Finding("onnx-failed", message, why=summarize(error))]) from error

@@ -14,7 +14,7 @@ from patcher.graph.ir import Program
 from patcher.graph.recorder import Args, Kwargs
 from patcher.lowering.loops.recurrences import replace_recurrences
 from patcher.lowering.operators import Lowerer
-from patcher.onnx.runner import OnnxRunner, save_onnx
+from patcher.onnx.runner import run_onnx, save_onnx
 from patcher.onnx.writer import to_onnx
 from patcher.report.findings import Finding
 from patcher.report.summary import TargetResult
@@ -52,7 +52,7 @@ def write_onnx(
         try:
             model = to_onnx(program, subject.examples[0], _OPSET, path.parent, names)
             file = OnnxFile(model, save_onnx(model, path))
-            results = OnnxRunner(path).run(file.fed(subject, tests))
+            results = run_onnx(path, file.fed(subject, tests))
         except ExportError as error:
             finding = error.findings[0]
             continue

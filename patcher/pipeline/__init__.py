@@ -1,1 +1,1 @@
-"""The only code that orders stages: convert, check, verify, and the rewriting of an ONNX file."""
+"""The order of the stages, and each retry with its reason."""

@@ -1,154 +1,102 @@
-"""The way through: task -> capture -> lower -> pnnx -> net passes -> verify -> write."""
+"""The way through: plan -> convert each part -> link -> prove -> quantise -> publish."""
 
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from copy import deepcopy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
-from patcher.errors import ExportError, raise_errors
-from patcher.net.faults import avoid_faults, faults_in
-from patcher.net.reshapes import keep_packing_in_reshapes
-from patcher.pipeline.blob_roles import with_initial_states
-from patcher.pipeline.generating import bundle_generator
-from patcher.pipeline.model_targets import check_targets_and_write_onnx
-from patcher.pipeline.precision import choose_precision, stock_fp16_findings
-from patcher.pipeline.preparing import Lowered, Prepared, capture_and_lower, prove_in_torch
-from patcher.pipeline.proving import prove, prove_state, proved_sizes
-from patcher.pipeline.quantized_files import (
+from patcher.bundle.bundle import Bundle
+from patcher.bundle.destinations import Destinations
+from patcher.bundle.publishing import publish, record_of
+from patcher.errors import ExportError, Journal
+from patcher.pipeline.frame import framed
+from patcher.pipeline.part import convert_part
+from patcher.pipeline.proving import Proved, proved
+from patcher.precision.quantize.choosing import quantize
+from patcher.precision.quantize.goals import (
     check_calibration,
+    goals,
+    left_in_float,
     quantization_of,
-    quantized_if_wanted,
-    ready_to_quantize,
 )
-from patcher.pipeline.reporting import reporting
-from patcher.pipeline.through_pnnx import through_pnnx
-from patcher.pipeline.writing import ONNX, Proved, bundle_of, write
+from patcher.precision.summary import precision_report, with_forms
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
-from patcher.sources.spec import GENERATE, ExportSpec
+from patcher.sources.options import Options
+from patcher.sources.spec import Quantization
 from patcher.sources.subject import Subject
-from patcher.targets.registry import export_targets
-from patcher.tasks.entry_point import EntryPoint
-from patcher.tasks.forward import entry_points
-from patcher.tasks.generate.task import Generating
-from patcher.toolchain.emit import avoid_faults_in_trace, trace_program
-from patcher.toolchain.files import scratch_folder
-from patcher.verify.faults import fixed_shapes
-from patcher.verify.input_limits import input_limits
-from patcher.verify.pinned_axes import pin_misleading_axes
-
-Destinations = Mapping[str, Path]
+from patcher.targets.registry import Targets
+from patcher.tasks.plan import Cases, Converted, Plan
+from patcher.tasks.registry import task_named
+from patcher.verify.proof import Requirement, Workspace
+from patcher.verify.requirements import Steady, Timed, matching
 
 
 @dataclass(frozen=True)
-class Converted:
-    prepared: Prepared  # of the first entry point
+class Export:
+    first: Converted  # of the parts
     report: Report
 
 
 def convert(
-    subject: Subject, spec: ExportSpec, destinations: Destinations, notes: Sequence[Finding] = ()
-) -> Converted:
+    subject: Subject, options: Options, destinations: Destinations, notes: Sequence[Finding] = ()
+) -> Export:
     """Writes to `destinations` only once ncnn has matched the model."""
-    with reporting(subject, spec) as report, scratch_folder(0) as scratch:
-        report.findings += notes
-        if spec.quantization:
-            check_calibration(subject, spec.quantization)
-        task = Generating(subject, report) if spec.task == GENERATE else None
-        graphs = {
-            entry.name: _convert_entry(entry, spec, destinations, scratch / entry.name, report)
-            for entry in (task.entry_points() if task else entry_points(subject))
-        }
-        first = next(iter(graphs.values()))
-        if task:
-            bundle = bundle_generator(task, graphs, spec, scratch, report)
-        else:
-            bundle = bundle_of(quantized_if_wanted(first, spec, report), destinations)
+    targets, tolerances = Targets.of(options, with_this_machine=True), options.tolerances
+    with framed(subject, options) as (journal, workspace):
+        check_calibration(subject, options.quantization)
+        plan = task_named(options.task)(subject, options.state, workspace.folder)
+        journal.add(Report([*notes]) + plan.report)
+
+        parts = []
+        for part in plan.parts():
+            parts.append(convert_part(part, options, targets, destinations, workspace))
+            journal.add(parts[-1].report)
+
+        bundle, first = plan.link([part.graph for part in parts]), parts[0]
+        cases = plan.cases(lambda: Cases.of(first.prepared, first.route))
+        wanted = matching(cases.sets, [workspace.here, *targets.devices], tolerances)
+        proof = floats = proved(bundle.write(workspace.folder), wanted, workspace, cases.route)
+        journal.add(cases.report + proof.report + targets.absences())
+        journal.add(precision_report([part.choice for part in parts], targets.devices))
+
+        if quantization := quantization_of(first.prepared.subject, options.quantization):
+            try:
+                bundle, proof = _quantized(plan, parts, floats, quantization, targets, workspace)
+                journal.add(proof.report)
+            except ExportError as error:
+                if options.quantization:
+                    raise
+                journal.add(
+                    [left_in_float(error)]
+                )  # retry: nobody asked for int8, so float will do
+
+        tests, times = cases.sets[0], targets.repeats(options.repeat)
+        last: list[Requirement] = [
+            *Steady.on_any_threads(workspace.here, tests, tolerances.here, times, proof is floats)
+        ]
+        last += [Timed.of(workspace.here, tests, bundle.nets())] if options.profile else []
+        journal.add(proved(proof.files, last, workspace, cases.route).report)
+
         if destinations:
-            write(bundle, subject, destinations, spec, report)
-    return Converted(first.built.prepared, report)
+            record = record_of(journal.report, bundle, tests.inputs) | plan.described()
+            journal.add(publish(proof.files, proof.digest, record, first.side_files, destinations))
+    return Export(first, replace(journal.report, layers=with_forms(journal.report.layers, bundle)))
 
 
-def _convert_entry(
-    entry: EntryPoint, spec: ExportSpec, destinations: Destinations, folder: Path, report: Report
-) -> Proved:
-    """Sizes that were added to the user's are given up if they are what fails."""
-    earlier, own_spec = deepcopy(report), entry.adjusted(spec)
-    lowered = capture_and_lower(entry.subject, own_spec, report, widen=entry.takes_random_inputs)
-    if len(lowered.examples) > len(entry.subject.examples):
-        with suppress(ExportError):
-            return _convert_lowered(lowered, entry, spec, destinations, folder, report)
-        vars(report).update(vars(earlier))
-        shutil.rmtree(folder, ignore_errors=True)
-        lowered = capture_and_lower(entry.subject, own_spec, report)
-    return _convert_lowered(lowered, entry, spec, destinations, folder, report)
-
-
-def _convert_lowered(
-    lowered: Lowered,
-    entry: EntryPoint,
-    spec: ExportSpec,
-    destinations: Destinations,
-    folder: Path,
-    report: Report,
-) -> Proved:
-    # A generator's graphs are repeated and timed once they are joined.
-    spec = replace(spec, repeat=0, profile=False) if spec.task else spec
-    targets, spec = export_targets(spec), entry.adjusted(spec)
-    lowered = lowered if entry.takes_random_inputs else replace(lowered, others=[])
-    built = through_pnnx(lowered, spec, destinations, folder, report)
-    onnx_files = check_targets_and_write_onnx(
-        built.prepared, targets, spec, folder, destinations.get(ONNX), report
-    )
-    net = keep_packing_in_reshapes(built.net, built.batched_inputs)
-    if any(faults_in(net, {})):
-        example = built.prepared.tests.trials[0]
-        net = avoid_faults(net, fixed_shapes(built.written(net).runner(), example))
-    built = replace(built, net=with_initial_states(net, built.prepared.subject))
-    is_quantized = quantization_of(built.prepared.subject, spec)
-    built = replace(
-        built, net=ready_to_quantize(built) if is_quantized else entry.in_float(built.net)
-    )
-    choice = choose_precision(built, targets, spec)
-    built = choice.built
-    prove(choice.runs, built.route, built.prepared.tests, targets, spec, report)
-    prove_state(built.prepared, choice.runs, spec, report)
-    choice.describe_in(report, name_every_module=spec.record_layers)
-    valid = proved_sizes(built, choice.runs, spec) if destinations else built.valid
-    manifest = replace(built.manifest(valid), fp16=choice.has_fp16)
-    if entry.takes_random_inputs:
-        limits = input_limits(built.prepared.captured, built.prepared.tests.inputs, manifest.fp16)
-        pairs = zip(manifest.inputs, limits, strict=True)
-        inputs = [blob if blob.role else replace(blob, largest=limit) for blob, limit in pairs]
-        manifest = replace(manifest, inputs=inputs)
-    return Proved(built, choice.precision, choice.runs.files, manifest, onnx_files)
-
-
-def convert_to_trace(
-    subject: Subject, spec: ExportSpec, in_ncnn: bool, as_saved: Callable[[Any, Any], Any]
-) -> tuple[Converted, Any]:
-    """The user takes the trace to stock pnnx, so what is proved is pnnx's net, with no pass."""
-    with reporting(subject, spec) as report, scratch_folder(0) as scratch:
-        if not in_ncnn:
-            prepared = prove_in_torch(subject, spec, report, has_loader=False)
-            pin_misleading_axes(subject, prepared.program)
-            avoid_faults_in_trace(prepared.program)
-            traced = trace_program(prepared.program, subject.examples[0])
-            return Converted(prepared, report), as_saved(prepared, traced)
-        lowered = capture_and_lower(subject, spec, report, has_loader=False)
-        if report.ok:
-            pin_misleading_axes(subject, lowered.program)
-            avoid_faults_in_trace(lowered.program)
-        built = through_pnnx(lowered, spec, {}, scratch / "trace", report, as_saved)
-        prove(built.written(built.net), built.route, built.prepared.tests, [], spec, report)
-        report.findings += stock_fp16_findings(built, spec)
-        raise_errors(report)
-    return Converted(built.prepared, report), built.saved
-
-
-def patch_model(subject: Subject, spec: ExportSpec) -> Converted:
-    with reporting(subject, spec) as report:
-        return Converted(prove_in_torch(subject, spec, report, has_loader=False), report)
+def _quantized(
+    plan: Plan,
+    parts: Sequence[Converted],
+    floats: Proved,
+    wanted: Quantization,
+    targets: Targets,
+    workspace: Workspace,
+) -> tuple[Bundle, Proved]:
+    """A second round of precision -> link -> prove."""
+    data = plan.calibrated(parts, wanted, workspace)
+    with Journal() as journal:
+        journal.add(data.findings)
+        pairs = zip(parts, data.graphs, strict=True)
+        results = [quantize(part.graph, graph, wanted, workspace) for part, graph in pairs]
+        files = (bundle := plan.link([x.graph for x in results])).write(workspace.folder)
+        devices = [workspace.here, *targets.devices]
+        proof = proved(files, goals(files, floats.files, results, data, wanted, devices), workspace)
+    return bundle, replace(proof, report=journal.report + proof.report)

@@ -18,6 +18,7 @@ class Origin:
     module_type: str = ""
     file: str = ""
     line: int = 0
+    work: str = ""  # that it is part of: attention, nms or experts
 
     @property
     def location(self) -> str:

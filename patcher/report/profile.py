@@ -13,11 +13,12 @@ class LayerTime:
     name: str
     kind: str
     module: str
+    work: str
     seconds: float
 
 
 def rankings(times: Sequence[LayerTime]) -> dict[str, list[tuple[str, str, str]]]:
-    """By kind, by module and by layer: each name with its time and its share, longest first."""
+    """By work, kind, module and layer: each name with its time and its share, longest first."""
     total = sum(layer.seconds for layer in times) or 1
 
     def ranked(key: Callable[[LayerTime], str]) -> list[tuple[str, str, str]]:
@@ -27,7 +28,8 @@ def rankings(times: Sequence[LayerTime]) -> dict[str, list[tuple[str, str, str]]
         return [(name, f"{s * 1e3:.3g} ms", f"{s / total:.1%}") for name, s in sums.most_common()]
 
     depth = _depth([layer.module for layer in times])
-    return {
+    work = {"work": ranked(lambda layer: layer.work or "the rest")}
+    return (work if any(layer.work for layer in times) else {}) | {
         "kind": ranked(lambda layer: layer.kind),
         "module": ranked(lambda layer: _cut(layer.module, depth) or "the model itself"),
         "layer": ranked(lambda layer: f"{layer.name} {layer.module}".strip()),

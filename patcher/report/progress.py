@@ -1,9 +1,15 @@
-"""How far the current step is, for whoever shows it."""
+"""The current step and how far it is, for whoever shows them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _counts: list[Callable[[], str]] = []
+watchers: list[Callable[[str], None]] = []
+
+
+def step(name: str) -> None:
+    for watcher in watchers:
+        watcher(name)
 
 
 @contextmanager

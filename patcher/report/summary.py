@@ -2,11 +2,10 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
 
-from patcher.report.findings import Finding, Origin, has_errors
+from patcher.report.findings import Finding, has_errors
 from patcher.report.profile import LayerTime, profile_lines
 
 _COSTLY_SHOWN = 3
@@ -109,18 +108,18 @@ class CostlyLayer:
     share: float  # of its graph's noise
 
 
-@dataclass
+@dataclass(frozen=True)
 class QuantizationSummary:
     """Beside the float files, on held-out samples. Times are for a sample, on one thread here."""
 
     kind: str
-    layers: int = 0
-    left_in_float: list[str] = field(default_factory=list)
-    costliest: list[CostlyLayer] = field(default_factory=list)
+    layers: int
+    left_in_float: list[str]
+    costliest: list[CostlyLayer]
+    bytes: int
+    float_bytes: int
     samples: int = 0
     figures: list[QualityFigure] = field(default_factory=list)
-    bytes: int = 0
-    float_bytes: int = 0
     seconds: float = 0
     float_seconds: float = 0
 
@@ -140,8 +139,10 @@ def _some_of(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Report:
+    """Each stage gives its own part, and the parts are added up."""
+
     findings: list[Finding] = field(default_factory=list)
     patches: list[AppliedPatch] = field(default_factory=list)
     errors: list[OutputError] = field(default_factory=list)
@@ -160,17 +161,12 @@ class Report:
     valid_sizes: list[str] = field(default_factory=list)
     profile: list[LayerTime] = field(default_factory=list)
 
-    @staticmethod
-    def of_check(stored: dict[str, Any]) -> "Report":
-        """From `asdict` of a report for which nothing ran in ncnn."""
-        return Report(
-            [
-                Finding(**{**each, "origin": Origin(**each["origin"])})
-                for each in stored["findings"]
-            ],
-            [AppliedPatch(**each) for each in stored["patches"]],
-            targets=[TargetResult(**each) for each in stored["targets"]],
-        )
+    def __add__(self, later: "Report") -> "Report":
+        """Lists are joined. Any other field is the later one's, if that sets it."""
+        pairs = {f: (getattr(self, f.name), getattr(later, f.name)) for f in fields(self)}
+        changed = {f.name: b for f, (_, b) in pairs.items() if b != f.default}
+        joined = {f.name: a + b for f, (a, b) in pairs.items() if isinstance(a, list)}
+        return replace(self, **changed | joined)
 
     @property
     def ok(self) -> bool:

@@ -1,43 +1,33 @@
 """Generates with the files of a language or speech model."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from patcher.errors import UsageError, nearest_hint
 from patcher.runtime.audio import LogMel, read_sound
-from patcher.runtime.manifest import Manifest
-from patcher.runtime.sampling import Settings, pick
-from patcher.runtime.text import Messages, Tokenizer
+from patcher.runtime.interpreter import Interpreter
+from patcher.runtime.model import Loaded
+from patcher.runtime.sampling import Settings
+from patcher.runtime.schedule import GENERATE
+from patcher.runtime.texts import Dictated, Sampled, Text
+from patcher.runtime.tokenizer import Messages, Tokenizer
 
-ASSETS = "tokenizer", "features"
 _USUAL_NEW_TOKENS = 20  # as in transformers
-
-
-class Reader(Protocol):
-    """One text on its way through a decoder."""
-
-    def feed(self, ids: Sequence[int]) -> np.ndarray: ...
 
 
 class Generator:
     """Each call is a text of its own."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        reader: Callable[[Any], Reader],
-        assets: Mapping[str, bytes],
-        random: np.random.Generator,
-    ) -> None:
-        """`reader` starts a text. It takes the encoder's input, if there is an encoder."""
-        self.manifest, self.reader, self._assets, self._random = manifest, reader, assets, random
-        self._described = manifest.generation or {}
+    def __init__(self, loaded: Loaded) -> None:
+        self.loaded, self.manifest = loaded, loaded.manifest
+        self._described = self.manifest.generation or {}
         self._has_encoder = "start" in self._described
         self.was_cut = False  # whether the last text met its length before its end token
 
@@ -111,20 +101,30 @@ class Generator:
 
     def logits_along(self, prompt: np.ndarray, rest: np.ndarray, source: Any = None) -> np.ndarray:
         """After the prompt, and after each token of the rest."""
-        reader, pieces = self.reader(source), [prompt[0].tolist(), *rest.reshape(-1, 1).tolist()]
-        return np.stack([reader.feed(piece) for piece in pieces])
+        text = Dictated(prompt[0].tolist(), rest.ravel().tolist())
+        list(self._rounds(text, source))
+        return np.stack(text.logits)
+
+    def replay(self, arrays: Sequence[np.ndarray], is_raw: bool) -> list[np.ndarray]:
+        """For the proof, which dictates each text."""
+        return [self.logits_along(*arrays)]
+
+    def _rounds(self, text: Text, source: Any) -> Iterator[None]:
+        method = self.manifest.methods[GENERATE]
+        values = dict(zip(method.inputs, (text, source), strict=False))
+        return Interpreter(self.loaded.engines).rounds(method.steps, values)
 
     def _asset(self, key: str, lack: str) -> bytes:
-        if key not in self._assets:
+        if key not in self.loaded.assets:
             raise UsageError(f"these files {lack}")
-        return self._assets[key]
+        return self.loaded.assets[key]
 
     def _source(self, options: Mapping[str, Any]) -> np.random.Generator:
         seed = options.get("seed")
-        return self._random if seed is None else np.random.default_rng(seed)
+        return self.loaded.random if seed is None else np.random.default_rng(seed)
 
     def _rows(self, ids: Any, features: Any) -> np.ndarray:
-        blob = (self.manifest.encoder or self.manifest).inputs[0]
+        blob = self.manifest.first_called.inputs[0]
         takes_ids = not blob.model_dtype.startswith("float")
         if (ids is None) == (features is None) or (takes_ids and ids is None):
             raise UsageError(f"give {blob.name}, and no other input")
@@ -192,35 +192,30 @@ class Generator:
         settings = self._settings(options)
         if not mask.any():
             raise UsageError("the prompt is empty")
-        reader = self.reader(row[mask][None])
-        # Padding is not read, but transformers counts it in lengths and in repeats.
-        prompt, fed = row.tolist(), int((~mask).sum())
+        prompt: list[Any] = row.tolist()
+        padding, speech = int((~mask).sum()), self._described.get("speech", {})
         if self._has_encoder:
-            prompt, fed = start or [self._described["start"]], 0
-        skipped = fed
-        if "speech" in self._described and start is None:
-            logits, fed = reader.feed(prompt), 1
-            prompt += _speech_prompt(self._described["speech"], options, logits)
+            prompt, padding = start or [self._described["start"]], 0
+        if speech and start is None:
+            prompt += _speech_prompt(speech, options)
         end, context = self._end_of(prompt, settings), self._described["context"]
-        if context and len(prompt) - skipped > context:
+        if len(prompt) > (room := padding + (context or math.inf)):
             raise UsageError(
                 f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
             )
+        languages = [*(speech.get("lang_to_id") or {}).values()]
+        text = Sampled(prompt, padding, end, room, settings, random, languages)
+        return prompt, self._new_tokens(text, row[mask][None])
 
-        def tokens(text: list[int], fed: int) -> Iterator[int]:
-            self.was_cut = False
-            while len(text) == len(prompt) or text[-1] not in settings.ends:
-                is_full = context and len(text) - skipped > context
-                if is_full and len(text) < end and self._described.get("context_is_cut"):
-                    raise UsageError(f"the text outgrows the {context} tokens that the files take")
-                if is_full or len(text) >= end:
-                    self.was_cut = True
-                    return
-                logits, fed, new = reader.feed(text[fed:]), len(text), len(text) - len(prompt)
-                text.append(pick(logits, text, new, len(text) == end - 1, settings, random))
-                yield text[-1]
-
-        return prompt, tokens(list(prompt), fed)
+    def _new_tokens(self, text: Sampled, source: np.ndarray) -> Iterator[int]:
+        self.was_cut, given = False, 0
+        for _ in () if text.is_over else self._rounds(text, source):
+            yield from text.new[given:]
+            given = len(text.new)
+        self.was_cut = not text.has_ended
+        if self.was_cut and text.length < text.end and self._described.get("context_is_cut"):
+            context = self._described["context"]
+            raise UsageError(f"the text outgrows the {context} tokens that the files take")
 
     def _end_of(self, prompt: Sequence[int], settings: Settings) -> int:
         """The length at which the text stops."""
@@ -247,19 +242,16 @@ def _id_rows(ids: Any) -> np.ndarray:
     return rows.astype(np.int64)
 
 
-def _speech_prompt(
-    speech: dict[str, Any], options: dict[str, Any], logits: np.ndarray
-) -> list[int]:
-    """What follows Whisper's first token. Its `logits` tell the language, unless one is given."""
+def _speech_prompt(speech: dict[str, Any], options: dict[str, Any]) -> list[int | None]:
+    """What follows Whisper's first token. None stands for a language that is still to be found."""
     language, task = (options.get(key) or speech.get(key) for key in ("language", "task"))
     languages, tasks = speech.get("lang_to_id"), speech.get("task_to_id", {})
     if not languages and (options.get("language") or options.get("task")):
         raise UsageError("this model knows only English, and takes no language or task")
     if task and task not in tasks:
         raise UsageError(f"task must be {' or '.join(tasks)}, not {task!r}")
-    # Files of format 2 do not say, and the published models force this.
-    usual = speech.get("forced", [None, tasks.get("transcribe")])
-    prompt = [None, tasks[task or "transcribe"]] if languages and (language or task) else [*usual]
+    is_asked = languages and (language or task)
+    prompt = [None, tasks[task or "transcribe"]] if is_asked else [*speech["forced"]]
     if languages and language:
         name = language.lower().strip("<|>")
         if (token := languages.get(f"<|{speech['codes'].get(name, name)}|>")) is None:
@@ -267,7 +259,6 @@ def _speech_prompt(
                 f"the model has no language {language!r}{nearest_hint(name, speech['codes'])}"
             )
         prompt[0] = token
-    elif languages and prompt[:1] in ([], [None]):
-        prompt[:1] = [max(languages.values(), key=logits.__getitem__)]
     plain = speech["no_timestamps_token_id"]
-    return [*(token for token in prompt if token not in (None, plain)), plain]
+    unknown = [None] if languages and prompt[:1] in ([], [None]) else []
+    return [*unknown, *(token for token in prompt if token not in (None, plain)), plain]

@@ -1,21 +1,19 @@
 """`STEM.patcher.json`: how to feed the ncnn files, and what was done to make them."""
 
-import ast
 import json
-import math
-import operator
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from patcher.errors import UsageError
+from patcher.runtime.formulas import evaluate_formula
+from patcher.runtime.migration import migrated
 from patcher.runtime.pictures import Picture
+from patcher.runtime.schedule import FORWARD, Call, Method, first_call, step_from
 from patcher.runtime.tables import Table
 
-FORMAT = 2  # the newest; files that need nothing of it keep format 1
+FORMAT = 3
 STATE, NOISE, GUARD, COUNT = "state", "noise", "guard", "count"
 CACHE, ENCODED, LENGTH, POSITIONS = "cache", "encoded", "length", "positions"  # of a decoder
 SUFFIX = ".patcher.json"
@@ -51,25 +49,17 @@ class Blob:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Ports:
+    """What one graph takes and gives, and where its files are."""
+
+    name: str
     param: str  # relative to the manifest
     bin: str
     inputs: list[Blob]
     outputs: list[Blob]
     sizes: dict[str, dict[str, int | None]] = field(default_factory=dict)  # "min" and "max"
     conditions: list[str] = field(default_factory=list)
-    fp16: bool = False
-    patches: list[dict[str, Any]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    verification: dict[str, Any] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
     oldest_ncnn: str | None = None  # if an older one would load the files and be wrong
-    generation: dict[str, Any] | None = None  # if this graph is a decoder that generates
-    encoder: "Manifest | None" = None
-    picture: Picture | None = None
-    labels: list[str] | None = None  # of the classes, by number
-    stem: str | None = None  # under which the files were written
-    digests: dict[str, str] = field(default_factory=dict)  # by file
 
     @property
     def limits(self) -> list[str]:
@@ -78,10 +68,54 @@ class Manifest:
         most = [f"{name} <= {ends['max']}" for name, ends in self.sizes.items() if ends["max"]]
         return [*least, *most, *self.conditions]
 
+    @property
+    def as_method(self) -> dict[str, Method]:
+        """The one method of a bundle that is this graph alone."""
+        own = ([x.name for x in blobs if not x.role] for blobs in (self.inputs, self.outputs))
+        return {FORWARD: Method(next(own), next(own), [Call(self.name)])}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The first graph's fields also read as the manifest's own, as they stand in the file."""
+
+    graphs: list[Ports]
+    methods: dict[str, Method]
+    assets: dict[str, str] = field(default_factory=dict)  # further files, such as a tokenizer
+    generation: dict[str, Any] | None = None  # the settings of the method `generate`
+    picture: Picture | None = None
+    labels: list[str] | None = None  # of the classes, by number
+    fp16: bool = False
+    patches: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    verification: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    stem: str | None = None  # under which the files were written
+    digests: dict[str, str] = field(default_factory=dict)  # by file
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Ports.__annotations__:
+            raise AttributeError(name)
+        return getattr(self.graphs[0], name)
+
+    @property
+    def method_name(self) -> str:
+        return next(iter(self.methods))
+
+    @property
+    def first_called(self) -> Ports:
+        """The graph that takes the user's input."""
+        call = first_call(self.methods[self.method_name].steps)
+        return next(graph for graph in self.graphs if graph.name == call.graph)
+
+    @property
+    def files(self) -> list[str]:
+        return [*(x for g in self.graphs for x in (g.param, g.bin)), *self.assets.values()]
+
     def write(self, path: Path) -> None:
-        is_plain = not (self.generation or any(blob.role for blob in self.inputs + self.outputs))
-        content = {"format": 1 if is_plain else 2, **_stored(self)}
-        text = json.dumps(content, indent=2, ensure_ascii=False)
+        content = _stored(self)
+        first, *content["graphs"] = content["graphs"]
+        text = json.dumps({"format": FORMAT, **first, **content}, indent=2, ensure_ascii=False)
         path.write_text(text + "\n", encoding="utf-8")
 
     @staticmethod
@@ -90,7 +124,7 @@ class Manifest:
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise UsageError(f"{path} has format {content['format']}: upgrade pnnx-patcher")
-            return _manifest(content)
+            return _manifest(content if content["format"] == FORMAT else migrated(content))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, KeyError, TypeError) as error:
@@ -101,6 +135,8 @@ def _stored(value: Any) -> Any:
     """Without the optional keys that are not set."""
     if isinstance(value, list):
         return [_stored(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _stored(each) for key, each in value.items()}
     if not is_dataclass(value):
         return value
     items = ((f, getattr(value, f.name)) for f in fields(value))
@@ -110,63 +146,20 @@ def _stored(value: Any) -> Any:
 def _manifest(content: dict[str, Any]) -> Manifest:
     def blob(stored: dict[str, Any]) -> Blob:
         table = Table(**stored["table"]) if "table" in stored else None
-        return Blob(**{**_known(Blob, stored), "table": table})
+        return _made(Blob, stored, table=table)
 
-    read: dict[str, Any] = {key: [*map(blob, content[key])] for key in ("inputs", "outputs")}
-    read["encoder"] = _manifest(content["encoder"]) if "encoder" in content else None
-    read["picture"] = (
-        Picture(**_known(Picture, content["picture"])) if "picture" in content else None
-    )
-    return Manifest(**_known(Manifest, content | read))
+    def ports(stored: dict[str, Any]) -> Ports:
+        return _made(Ports, stored, **{x: [*map(blob, stored[x])] for x in ("inputs", "outputs")})
 
-
-def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
-    return {f.name: content[f.name] for f in fields(kind) if f.name in content}
-
-
-_OPERATIONS: dict[object, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: math.pow,
-    ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod,
-    ast.USub: operator.neg, ast.Not: operator.not_,
-    ast.And: lambda *terms: all(terms), ast.Or: lambda *terms: any(terms),
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
-    ast.Gt: operator.gt, ast.GtE: operator.ge,
-    "abs": abs, "float": float, "max": max, "min": min, "round": round,
-    "math.ceil": math.ceil, "math.floor": math.floor, "math.sqrt": math.sqrt,
-    "math.trunc": math.trunc,
-}  # fmt: skip
+    graphs = [*map(ports, (content, *content.get("graphs", ())))]
+    methods = {
+        name: _made(Method, method, steps=[*map(step_from, method["steps"])])
+        for name, method in content["methods"].items()
+    }
+    picture = _made(Picture, content["picture"]) if "picture" in content else None
+    return _made(Manifest, content, graphs=graphs, methods=methods, picture=picture)
 
 
-def names_in(formula: int | str) -> set[str]:
-    """The dynamic sizes in it."""
-    return set(re.findall(r"\bsize\d+\b", str(formula)))
-
-
-@cache
-def _parsed(formula: str) -> ast.expr:
-    return ast.parse(formula, mode="eval").body
-
-
-def evaluate_formula(formula: int | str, sizes: Mapping[str, int]) -> Any:
-    """Formulas are Python arithmetic. They come from a file, so they never meet `eval`."""
-
-    def value(node: ast.AST) -> Any:
-        match node:
-            case ast.Constant(int(number) | float(number)):
-                return number
-            case ast.Name(name):
-                return sizes[name]
-            case ast.UnaryOp(op, operand):
-                return _OPERATIONS[type(op)](value(operand))
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return _OPERATIONS[type(op)](value(left), value(right))
-            case ast.BoolOp(op, terms):
-                return _OPERATIONS[type(op)](*map(value, terms))
-            case ast.Call(function, arguments, []):
-                return _OPERATIONS[ast.unparse(function)](*map(value, arguments))
-        raise KeyError(type(node).__name__)
-
-    try:
-        return value(_parsed(str(formula)))
-    except (KeyError, SyntaxError, ArithmeticError) as error:
-        raise UsageError(f"the manifest's formula {formula!r} cannot be evaluated") from error
+def _made(kind: Any, stored: dict[str, Any], **read: Any) -> Any:
+    """A key that a later release adds is passed over."""
+    return kind(**{f.name: stored[f.name] for f in fields(kind) if f.name in stored} | read)

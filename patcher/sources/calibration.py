@@ -27,8 +27,9 @@ _MOST_TOKENS = 256
 class Calibration:
     """A sample has the inputs that its data gives. The example stands in for any others."""
 
-    def __init__(self, subject: Subject, wanted: Quantization, findings: list[Finding]) -> None:
-        self._subject, self._wanted, self._findings = subject, wanted, findings
+    def __init__(self, subject: Subject, wanted: Quantization) -> None:
+        self._subject, self._wanted = subject, wanted
+        self.findings: list[Finding] = []  # of the files that were skipped so far
         self._model: Any = subject.root
         self._example = dict(zip(subject.arguments.names, subject.examples[0], strict=False))
         self._media = subject.media
@@ -82,7 +83,7 @@ class Calibration:
                 sample = self._media.read(path)
             except Unreadable as error:
                 message = f"{path} was left out of the calibration"
-                self._findings.append(Finding("calibration", message, "warning", why=str(error)))
+                self.findings.append(Finding("calibration", message, "warning", why=str(error)))
                 continue
             if not (path.suffix.lower() in SOUNDS or self._media.knows_pictures):
                 raise UsageError(

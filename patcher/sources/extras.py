@@ -40,9 +40,7 @@ class Padding:
     shapes: Mapping[int, Sequence[Any]]  # by the result's place
     first: int  # the place of the first count
 
-    @property
-    def inputs(self) -> list[Extra]:
-        return []
+    inputs = ()
 
     @property
     def outputs(self) -> list[Extra]:
@@ -52,15 +50,11 @@ class Padding:
         return nullcontext([])
 
     def applied(self, results: list[Tensor], inputs: Sequence[Sequence[int]]) -> list[Tensor]:
-        counts, binding = (
-            [torch.tensor(results[n].shape) for n in self.shapes],
-            self.sizes.bind(inputs),
-        )
+        counts = [torch.tensor(results[n].shape) for n in self.shapes]
+        binding = self.sizes.bind(inputs)
         for place, shape in self.shapes.items():
-            real, results[place] = (
-                results[place],
-                results[place].new_zeros(self.sizes.resolve(shape, binding)),
-            )
+            real = results[place]
+            results[place] = results[place].new_zeros(self.sizes.resolve(shape, binding))
             if real.numel():  # an empty result often has fewer axes
                 results[place][tuple(map(slice, real.shape))] = real
         return [*results[: self.first], *counts, *results[self.first :]]

@@ -1,18 +1,16 @@
-"""What the user asked for, the same from Python, the command line and pyproject.toml."""
+"""The options of each stage, which gets no others."""
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from patcher.errors import UsageError
 
-DEFAULT_TIMEOUT = 1800.0
 # Shares of an output's scale.
 FP32_TOLERANCE = 1e-3
 FP16_TOLERANCE = 2e-2
-GENERATE = "generate"
 SOUNDS = {".wav", ".flac", ".ogg", ".mp3"}
 MEDIA = SOUNDS | {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
 _INT4_SLACK = 3
@@ -38,9 +36,7 @@ class Quantization:
     is_restored: bool = False  # the model came quantised, which sets the ranges and the goal
 
     @staticmethod
-    def of(
-        kind: str | None, calibration: Any, max_loss: float | None, task: str | None
-    ) -> "Quantization | None":
+    def of(kind: str | None, calibration: Any, max_loss: float | None) -> "Quantization | None":
         given = {"calibration": calibration, "max_loss": max_loss}
         if kind is None:
             for name in (name for name, value in given.items() if value is not None):
@@ -58,7 +54,7 @@ class Quantization:
             isinstance(max_loss, int | float) and 0 < max_loss < math.inf
         ):
             raise UsageError(f"max_loss must be a number above 0, not {max_loss!r}")
-        return Quantization(kind, calibration, max_loss or 1, task == GENERATE)
+        return Quantization(kind, calibration, max_loss or 1)
 
     @property
     def bits(self) -> int:
@@ -102,42 +98,21 @@ def _numbers(name: str, given: Any) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class ExportSpec:
-    fp16: bool = True
-    tolerance: float | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    disable: tuple[str, ...] = ()
-    targets: tuple[Profile, ...] = ()
-    repeat: int | None = None  # by default, as often as a target asks
-    record_layers: bool = False
-    state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
-    task: str | None = None
-    quantization: Quantization | None = None
+class CaptureOptions:
+    disable: tuple[str, ...] = ()  # the names of patches
     max_count: int | None = None  # the bound on sizes that follow values
-    profile: bool = False
-    on_step: Callable[[str], None] = field(default=lambda step: None, repr=False)
 
-    def __post_init__(self) -> None:
-        for name, value in (("tolerance", self.tolerance), ("timeout", self.timeout)):
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise UsageError(f"{name} must be a finite number that is not negative: {value!r}")
-        is_table = isinstance(self.state, Mapping)
-        if not is_table or not all(isinstance(x, str) for pair in self.state.items() for x in pair):
-            raise UsageError(f"state must map input names to output names, not {self.state!r:.60}")
-        if self.task not in (None, GENERATE):
-            raise UsageError(f'task must be "{GENERATE}", or left out, not {self.task!r}')
-        if self.task and self.state:
-            raise UsageError("task=generate finds the model's state itself; leave `state` out")
-        if self.max_count is not None and not (type(self.max_count) is int and self.max_count > 0):
-            raise UsageError(f"max_count must be a whole number above 0, not {self.max_count!r}")
-        if self.repeats < 0 or self.repeats == 1:
-            raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
+
+@dataclass(frozen=True)
+class Tolerances:
+    fp16: bool = True  # whether weights are stored so
+    given: float | None = None
+
+    def of(self, fp16: bool) -> float:
+        default = FP16_TOLERANCE if fp16 else FP32_TOLERANCE
+        return default if self.given is None else self.given
 
     @property
-    def repeats(self) -> int:
-        asked = max((target.repeat for target in self.targets), default=0)
-        return asked if self.repeat is None else self.repeat
-
-    def tolerance_for(self, fp16: bool) -> float:
-        default = FP16_TOLERANCE if fp16 else FP32_TOLERANCE
-        return default if self.tolerance is None else self.tolerance
+    def here(self) -> float:
+        """For the files on this CPU."""
+        return self.of(self.fp16)

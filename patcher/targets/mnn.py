@@ -3,12 +3,12 @@
 import math
 from importlib.util import find_spec
 
+from patcher.devices.mnn import MnnRunner
 from patcher.errors import install_advice
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
 from patcher.targets.opencl import Image, OpenCl, Shape, quarter
 from patcher.targets.target import ModelForms
-from patcher.toolchain.mnn_runner import MnnRunner
 
 
 class Mnn(OpenCl):
@@ -27,22 +27,20 @@ class Mnn(OpenCl):
     def depthwise_image(self, channels: int, multiplier: int, height: int, width: int) -> Image:
         return height * width * multiplier, quarter(channels)
 
-    def check_model(self, model: ModelForms, report: Report) -> None:
-        super().check_model(model, report)
+    def check_model(self, model: ModelForms) -> Report:
+        report = super().check_model(model)
         if not find_spec("MNN"):
             advice = f"to compare its output, {install_advice('mnn')}"
-            report.targets.append(TargetResult("MNN", "not run", advice))
-            return
+            return report + Report(targets=[TargetResult("MNN", "not run", advice)])
         file, tests = model.onnx(), model.tests()
         inputs, outputs = (
             [str(value.name) for value in side]
             for side in (file.model.graph.inputs, file.model.graph.outputs)
         )
-        runner = MnnRunner(file.paths[0], inputs, outputs, self.spec.timeout)
+        runner = MnnRunner(file.paths[0], inputs, outputs, self.here.timeout)
         results = runner.run(file.fed(model.subject, tests))
-        verdict = tests.verdict(results, self.spec.tolerance_for(runner.ran_on_opencl))
-        report.findings += [
-            Finding("mismatch", f"in {runner.name}, {how}") for _, how in verdict.failures
-        ]
+        verdict = tests.verdict(results, self.tolerances.of(runner.ran_on_opencl))
+        findings = [Finding("mismatch", f"in {runner.name}, {how}") for _, how in verdict.failures]
         method = f"run on {runner.name.removeprefix('MNN on ')}"
-        report.targets.append(TargetResult("MNN", method, f"error {verdict.worst:.2g}"))
+        result = TargetResult("MNN", method, f"error {verdict.worst:.2g}")
+        return report + Report(findings, targets=[result])

@@ -46,13 +46,13 @@ class OpenCl(Target, ABC):
     def depthwise_image(self, channels: int, multiplier: int, height: int, width: int) -> Image:
         return self.kernel_image(channels * multiplier, 1, height, width)
 
-    def check_model(self, model: ModelForms, report: Report) -> None:
-        _check_images(model.subject, self, report)
+    def check_model(self, model: ModelForms) -> Report:
+        report = _check_images(model.subject, self)
         risks = half_risks(model.program(), model.subject.examples[0])
-        report.findings += risk_findings(risks, self.full_precision)
+        return report + Report(risk_findings(risks, self.full_precision))
 
 
-def _check_images(subject: Subject, target: OpenCl, report: Report) -> None:
+def _check_images(subject: Subject, target: OpenCl) -> Report:
     """At the larger example. `Probe` gives shapes without running the model."""
     probe, limit = Probe(subject), (target.limits["image_width"], target.limits["image_height"])
     types = types_of(max(subject.examples, key=lambda inputs: sum(x.numel() for x in inputs)))
@@ -67,11 +67,10 @@ def _check_images(subject: Subject, target: OpenCl, report: Report) -> None:
         ]
 
     if (found := oversized(types)) is None:
-        report.targets.append(
-            TargetResult(target.name, "not checked", "the shapes cannot be found")
-        )
-        report.findings.append(Finding("not-run", f"{target.name} was not checked", "warning"))
-        return
+        finding = Finding("not-run", f"{target.name} was not checked", "warning")
+        result = TargetResult(target.name, "not checked", "the shapes cannot be found")
+        return Report([finding], targets=[result])
+    findings = []
     fitting = (
         [*_largest_that_fit(subject, types, oversized)] if any(not w for *_, w in found) else []
     )
@@ -84,12 +83,13 @@ def _check_images(subject: Subject, target: OpenCl, report: Report) -> None:
         )
         why = f"{target.consequence} (by its formula, not run on a device)"
         advice = "\nor ".join([*([] if is_weight else fitting), target.remedy])
-        report.findings.append(
+        findings.append(
             Finding("image-size", message, target.severity, origin_of(node), why, advice)
         )
     verdict = f"{len(found)} tensors do not fit" if found else "every tensor fits"
     summary = f"{verdict} {limit[0]} x {limit[1]}; without working fp16, {target.full_precision}"
-    report.targets.append(TargetResult(target.name, "by formula, not run on a device", summary))
+    result = TargetResult(target.name, "by formula, not run on a device", summary)
+    return Report(findings, targets=[result])
 
 
 def _images(program: Program, target: OpenCl) -> Iterator[tuple[Node, Shape, Image, bool]]:

@@ -1,5 +1,6 @@
 """The devices that a model can be checked against. Their limits are data, in profiles.toml."""
 
+import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 from patcher.errors import UsageError, nearest_hint
 from patcher.sources.spec import Profile
-from patcher.toolchain.systems import tomllib
 
 
 @cache

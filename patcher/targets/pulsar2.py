@@ -15,16 +15,14 @@ _DEFAULTS = {("AveragePool", "count_include_pad"): 0}
 
 
 class Pulsar2(Target):
-    def check_model(self, model: ModelForms, report: Report) -> None:
-        _check_operators(model.onnx().model, self, report, ())
+    def check_model(self, model: ModelForms) -> Report:
+        return _check_operators(model.onnx().model, self, ())
 
-    def check_rewritten(self, model: ir.Model, added: Sequence[ir.Node], report: Report) -> None:
-        _check_operators(model, self, report, added)
+    def check_rewritten(self, model: ir.Model, added: Sequence[ir.Node]) -> Report:
+        return _check_operators(model, self, added)
 
 
-def _check_operators(
-    model: ir.Model, target: Target, report: Report, added: Sequence[ir.Node]
-) -> None:
+def _check_operators(model: ir.Model, target: Target, added: Sequence[ir.Node]) -> Report:
     """An operator that is not listed is an error only if it is among those that we `added`."""
     listed = {*target.limits["operators"].split(), *target.limits["more_operators"].split()}
     ours, findings = set(added), []
@@ -53,10 +51,9 @@ def _check_operators(
             findings.append(
                 Finding("npu-attribute", f"{kind} {problem}", "warning", origin, _BY_LIST)
             )
-    report.findings += merge_repeats(findings)
     count = sum(finding.count for finding in findings)
     summary = f"{count} nodes are outside the list" if count else "every node is on the list"
-    report.targets.append(TargetResult(target.name, _BY_LIST, summary))
+    return Report(merge_repeats(findings), targets=[TargetResult(target.name, _BY_LIST, summary)])
 
 
 def _problems(node: ir.Node, allowed_values: dict[str, list[Any]]) -> Iterator[str]:

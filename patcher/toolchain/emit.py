@@ -170,8 +170,7 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         rows, columns = per_axis(call["padding"], 2)
         x = F.pad(args[0], (columns, columns + 2 * SPARE_COLUMNS, rows, rows))
         wide = F.conv2d(x, call["weight"], call["bias"], 2, 0, 1, call["groups"])
-        wide, (width,) = sizes.read(node, wide, type_of(node).shape[-1:])
-        return wide[..., :width]
+        return wide[..., : wide.shape[-1] - SPARE_COLUMNS]  # pnnx drops a negative end
     if op is aten.reshape.default:
         x, shape = args
         if sum(not is_fixed(size) for size in shape) == 1:

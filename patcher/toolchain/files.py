@@ -35,7 +35,7 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def scratch_folder(bytes_needed: int) -> Iterator[Path]:
+def scratch_folder() -> Iterator[Path]:
     """A temporary folder that is removed however the block ends."""
     with (
         _endings_as_exceptions(),
@@ -43,7 +43,7 @@ def scratch_folder(bytes_needed: int) -> Iterator[Path]:
         # Windows cannot delete a file while an array is mapped from it.
         tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder,
     ):
-        require_space(Path(folder), bytes_needed)
+        require_space(Path(folder), 0)
         try:
             yield Path(folder)
         except (ExportError, RuntimeError):  # pnnx does not notice that a write failed
@@ -63,7 +63,7 @@ def require_writable(paths: Iterable[Path]) -> None:
             tempfile.TemporaryFile(dir=folder).close()
 
 
-def publish(sources: Mapping[Path, Path]) -> None:
+def move_all(sources: Mapping[Path, Path]) -> None:
     """Moves each source to its destination, the key. A failure leaves the earlier files."""
     with ExitStack() as cleanup, ExitStack() as rollback:
         staged = {}

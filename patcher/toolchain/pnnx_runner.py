@@ -6,18 +6,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import ncnn
 import pnnx
+import torch
 from torch import Tensor
 
 from patcher.errors import ExportError
+from patcher.graph.ir import Program, constant_of
 from patcher.lowering.blobs import MOST_BLOB_AXES
 from patcher.net.layers import read_layers
 from patcher.net.net import Net
 from patcher.report.findings import Finding
 from patcher.runtime.manifest import NO_BATCH_AXIS
 from patcher.sources.inputshape import short_name
+from patcher.toolchain.files import require_space, save_trace
 from patcher.toolchain.process import started
 from patcher.toolchain.systems import relative
 
@@ -34,6 +38,7 @@ SCRATCH_NAMES = {key: f"model{suffix}" for key, suffix in (NCNN_FILES | SIDE_FIL
 # pnnx skips a side file that it cannot open, but does all the work for the null device.
 _NO_SUCH_PATH = "not-asked-for/so-skipped"
 _LONGEST_FORMULA = 255
+_COPIES_OF_WEIGHTS = 3  # in the scratch folder: the trace, pnnx's .bin, and ours
 
 
 def input_shape(blobs: Sequence[Tensor]) -> str:
@@ -53,6 +58,23 @@ def running_pnnx(
     command += [f"{key}={nowhere}" for key in SIDE_FILES if key not in side_files]
     with started("pnnx", command, folder, timeout) as wait:
         yield lambda: _read_net(folder, wait(), examples[0])
+
+
+@contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """PyTorch's threads spin while they wait for one that has lost its core to pnnx."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads - 1, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def save_for_pnnx(traced: Any, program: Program, folder: Path) -> None:
+    size = sum(x.nbytes for x in map(constant_of, program.live_nodes()) if x is not None)
+    require_space(folder, _COPIES_OF_WEIGHTS * size)
+    save_trace(traced, folder / TRACE, size)
 
 
 def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
@@ -106,8 +128,8 @@ def batch_axes_in(script: str) -> dict[str, int | None]:
     return {blob: None if int(axis) == NO_BATCH_AXIS else int(axis) for blob, axis in found}
 
 
-def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:
-    """Makes pnnx's scripts find their files from any working directory."""
+def side_files(folder: Path, destinations: Mapping[str, Path]) -> dict[Path, Path]:
+    """By destination. pnnx's scripts are made to find their files from any working directory."""
     for key in {"ncnnpy", "pnnxpy"} & set(destinations):
         path = folder / SCRATCH_NAMES[key]
         script = path.read_text(encoding="utf-8")
@@ -116,3 +138,5 @@ def point_scripts_at(folder: Path, destinations: Mapping[str, Path]) -> None:
             found = f"str(Path(__file__).parent / {name!r})"
             script = script.replace(f"({quote}{SCRATCH_NAMES[other]}{quote}", f"({found}")
         path.write_text(f"from pathlib import Path\n{script}", encoding="utf-8")
+    names = {key: SCRATCH_NAMES[key] for key in ("ncnnpy", *SIDE_FILES)} | {"ptpath": TRACE}
+    return {destinations[key]: folder / name for key, name in names.items() if key in destinations}

@@ -1,19 +1,13 @@
-"""All that differs between Linux, macOS and Windows, and between versions of Python."""
+"""All that differs between Linux, macOS and Windows."""
 
 import ctypes
 import os
 import platform
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
-
-if sys.version_info >= (3, 11):
-    import tomllib as tomllib
-else:
-    import tomli as tomllib  # noqa: F401
 
 CAN_FORK = sys.platform == "linux"  # macOS's own libraries do not survive it
 IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -58,14 +52,3 @@ def relative(path: Path, neighbour: Path) -> str:
         return Path(os.path.relpath(path, neighbour.parent)).as_posix()
     except ValueError:
         return path.absolute().as_posix()
-
-
-@contextmanager
-def chdir(folder: Path) -> Iterator[None]:
-    """`contextlib` has it from Python 3.11 on."""
-    before = Path.cwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)

@@ -6,7 +6,7 @@ import torch
 
 from patcher.capture.reference import run_reference
 from patcher.capture.state import rolled_back
-from patcher.runtime.manifest import STATE
+from patcher.runtime.manifest import COUNT, STATE
 from patcher.sources.subject import Subject, shapes_of
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial, as_arrays
@@ -37,5 +37,10 @@ def run_of_calls(subject: Subject, tests: TestSet, fed_back: Mapping[int, int]) 
             )
             carried = {i: torch.from_numpy(expected[output]) for i, output in fed_back.items()}
             inputs = [x for i, x in enumerate(given) if i not in fed_back]
+            for extra, shape in zip(model.extra_outputs, expected[own:], strict=True):
+                if extra.role == COUNT:
+                    place = int(extra.about.removeprefix("out"))
+                    expected[place] = expected[place][tuple(map(slice, shape))]
             trials.append(Trial(f"call {number + 1} of a run", inputs, expected[:own]))
-    return TestSet(tests.names[:own], trials)
+    why = "each call matches by itself, so the state drifts, or does not start as zeros"
+    return TestSet(tests.names[:own], trials, is_run=True, why_it_may_fail=why)

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patcher.errors import ExportError
 from patcher.net.limits import scale_of
-from patcher.report.findings import Finding
 from patcher.report.summary import OutputError
 
 Results = Sequence[np.ndarray]
@@ -108,17 +106,3 @@ def worst_by_output(
         failed = next((trial for trial, each in enumerate(column) if not each.passes), None)
         error = OutputError(name, max(each.error for each in column), column[0].tolerance)
         yield error, failed, column[failed or 0].detail
-
-
-def require_close(
-    names: Sequence[str],
-    expected: Sequence[Results],
-    actual: Sequence[Results],
-    tolerance: float,
-    runner: str,
-) -> list[OutputError]:
-    floors, pairs = typical_scales(len(names), expected), zip(expected, actual, strict=True)
-    rows = list(worst_by_output(names, [compare_all(*pair, tolerance, floors) for pair in pairs]))
-    if failures := [(error.name, how) for error, trial, how in rows if trial is not None]:
-        raise ExportError(Finding("mismatch", f"in {runner}, {n} {how}") for n, how in failures)
-    return [error for error, _, _ in rows]

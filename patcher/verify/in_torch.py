@@ -1,15 +1,12 @@
 """Runs a graph in PyTorch, and compares it with the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from patcher.graph.evaluate import evaluate
 from patcher.graph.ir import Program
-from patcher.toolchain.runner import Arrays
 from patcher.verify.compare import Results, compare, typical_scale
 from patcher.verify.trials import as_arrays
 
@@ -17,15 +14,6 @@ from patcher.verify.trials import as_arrays
 def run_in_torch(program: Program, inputs: Sequence[Tensor]) -> list[np.ndarray]:
     fed = program.cast_inputs(inputs)
     return as_arrays(evaluate(program, fed, program.outputs))
-
-
-@dataclass(frozen=True)
-class TorchRunner:
-    program: Program
-    name: str = "the patched model"
-
-    def run(self, trials: Sequence[Arrays]) -> list[list[np.ndarray]]:
-        return [run_in_torch(self.program, [*map(torch.from_numpy, inputs)]) for inputs in trials]
 
 
 def reproduces(

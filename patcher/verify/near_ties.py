@@ -153,10 +153,8 @@ class NearTies:
 
     def _runners_up(self, page: int, node: Node, args: Any, kwargs: Any) -> Any:
         """The choice with each place taken by one from further down, if that is close enough."""
-        result, options = (
-            self._plain(node, args, kwargs),
-            named_arguments(node.target, args, kwargs),
-        )
+        result = self._plain(node, args, kwargs)
+        options = named_arguments(node.target, args, kwargs)
         x, dim = (args[0].flatten(), 0) if options["dim"] is None else (args[0], options["dim"])
         is_least = family_of(node) in (aten.argmin, aten.min) or not options.get("largest", True)
         rows = torch.atleast_1d(-x if is_least else x).movedim(dim, -1)

@@ -1,20 +1,21 @@
 """Inputs with the model's answers, which pass or fail any runner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from patcher.report.summary import OutputError
-from patcher.toolchain.runner import Runner
+from patcher.report.summary import OutputError, Report
 from patcher.verify.compare import Results, compare_all, typical_scales, worst_by_output
 from patcher.verify.trials import Trial
 
 
 @dataclass(frozen=True)
 class Verdict:
-    errors: list[OutputError]
-    failures: list[tuple[Trial, str]]  # for each output that fails, where first and how
+    errors: list[OutputError] = field(default_factory=list)
+    failures: Sequence[tuple[Trial, str]] = ()  # for each output that fails, where first and how
     has_near_ties: bool = False  # which went the other way, and were forgiven
     hardest: Trial | None = None  # that fails by the most
+    report: Report = field(default_factory=Report)
+    summary: str = ""  # for a target's result
 
     @property
     def worst(self) -> float:
@@ -27,13 +28,12 @@ class TestSet:
     trials: list[Trial]
     scales_from: Sequence[Trial] = ()  # if not from `trials`
     floats_may_jump: bool = True  # with a near-tie, as the rows that a topk picks do
+    is_run: bool = False  # of calls, in which the loader carries the state
+    why_it_may_fail: str = ""
 
     @property
     def inputs(self) -> list[list]:
         return [trial.inputs for trial in self.trials]
-
-    def run(self, runner: Runner, tolerance: float) -> Verdict:
-        return self.verdict(runner.run([trial.arrays for trial in self.trials]), tolerance)
 
     def verdict(self, results: Sequence[Results], tolerance: float) -> Verdict:
         """`results` has the outputs for each trial."""

@@ -19,9 +19,9 @@ from measuring import median_seconds, ncnn_runner, print_table
 from real_models import MODELS, picture, yolo
 
 import patcher
+from patcher.api.loading import load_model_file
 from patcher.net.kinds import is_product
 from patcher.net.layers import Layer
-from patcher.pipeline.loading import load_model_file
 
 SECONDS_EACH = 3
 

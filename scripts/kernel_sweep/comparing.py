@@ -14,20 +14,21 @@ from pathlib import Path
 import numpy as np
 
 from kernel_sweep.cases import Case
+from patcher.devices import emulator
 from patcher.net.kinds import depth_of
 from patcher.net.layers import Layer, as_text
 from patcher.net.layouts import slots_of
 from patcher.net.net import Net
-from patcher.net.quantizing import forms
 from patcher.net.requantizing import CONVOLUTIONS, join_int8_convolutions
+from patcher.net.settings import Conv
 from patcher.net.weights import Weight
-from patcher.net.winograd import may_use_winograd
-from patcher.toolchain import emulator
+from patcher.precision.quantize import forms
+from patcher.precision.winograd import may_use_winograd
 from patcher.toolchain.process import Python, this_python
 
 # Of the largest result. Rounding stays below these, and a value from a wrong place is far above.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.04}
-_WINOGRAD_GAIN = 2.5  # that form magnifies rounding, which `net/simulation.py` predicts
+_WINOGRAD_GAIN = 2.5  # that form magnifies rounding, which `precision/simulation.py` predicts
 _LEVELS = 32  # inputs are multiples of one over this, which fp16 and int8 both hold exactly
 _SECONDS_FOR_A_RUN = 1800
 
@@ -56,7 +57,7 @@ def _quantized(net: Net, layer: Layer, form: str) -> Sequence[Layer]:
         every = forms.forms_of(net, layer, None, 4 if form == "int4" else 8)
         return next(each.layers for each in every if each.name == form)
     if form == "int8 with padding":
-        layer = replace(layer, settings={**layer.settings, forms.PAD_VALUE: "127.0"})
+        layer = replace(layer, settings={**layer.settings, Conv.PAD_VALUE: "127.0"})
     if form != "int8 into int8":
         return _in_int8(layer)
     count = layer.setting(0)

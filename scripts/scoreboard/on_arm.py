@@ -20,9 +20,9 @@ from case import Case
 from score import draw
 
 import patcher
-from patcher.toolchain.emulator import emulated_python
-from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.ncnn_runner import Backend, NcnnRunner
+from patcher.bundle.files import Files
+from patcher.devices.device import Device
+from patcher.devices.emulator import emulated_python
 from patcher.toolchain.process import this_python
 from patcher.toolchain.systems import IS_ARM
 
@@ -34,14 +34,10 @@ def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
     precision = patcher.export(
         model, folder / "m.pt", draw(case.inputs, 1), second
     ).report.precision
-    inputs, backend = (
-        draw(case.inputs, 2),
-        Backend("ARM", 1, None, emulated_python() or this_python()),
-    )
-    runner = NcnnRunner(NcnnFiles(folder / "m.patcher.json"), 3600, backend)
-    pairs = zip(
-        judge.reference(model, inputs), runner.run([[x.numpy() for x in inputs]])[0], strict=False
-    )
+    inputs = draw(case.inputs, 2)
+    arm = Device(3600, "ARM", 1, None, emulated_python() or this_python())
+    (outputs,) = arm.run(Files(folder / "m.patcher.json"), [[x.numpy() for x in inputs]])
+    pairs = zip(judge.reference(model, inputs), outputs, strict=False)
     gaps = [
         np.abs(got.reshape(want.shape) - np.asarray(want)).max() / np.abs(np.asarray(want)).max()
         for want, got in pairs

@@ -112,7 +112,8 @@ def test_stock_pnnx_converts_a_trace(tmp_path):
 def test_wrapped_replaces_both_names_and_restores_them():
     before = torch.jit.trace, pnnx.export, pnnx.convert
     with pytest.raises(KeyError), patcher.wrapped():
-        assert (torch.jit.trace, pnnx.export) == (patcher.trace, patcher.export)
+        replaced = torch.jit.trace, pnnx.export, pnnx.convert
+        assert all(function.__module__.startswith("patcher.") for function in replaced)
         traced = torch.jit.trace(lambda x: x.var(0), torch.randn(3, 4))
         raise KeyError
     assert "aten::var" not in str(traced.inlined_graph)

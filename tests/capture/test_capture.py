@@ -9,9 +9,9 @@ from torch.jit._freeze import freeze
 from torch.jit._script import script
 
 import patcher
+from patcher.api.loading import load_model_file
 from patcher.graph.inference import infer
 from patcher.graph.sizes import Sizes
-from patcher.pipeline.loading import load_model_file
 from patcher.torch_private import stock_trace, storage_key
 
 

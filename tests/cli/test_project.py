@@ -71,9 +71,12 @@ def test_every_model_is_done_whatever_happens_to_the_others(project, cli, monkey
     assert made == ["net.ncnn.param", "out/last.ncnn.param"]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")]
-)
+def test_a_file_in_utf_16_is_named_as_such(project, cli):
+    Path("pyproject.toml").write_text(FILES["pyproject.toml"], "utf-16")
+    assert "is not saved as UTF-8" in cli("check", status=2).stderr
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n")])
 def test_a_file_saved_on_windows_reads_the_same(encoding, newline, project, cli):
     Path("pyproject.toml").write_text(FILES["pyproject.toml"], encoding, newline=newline)
     assert "No errors found" in cli("check").stdout

@@ -15,7 +15,7 @@ from torch import nn
 
 import patcher
 from patcher.pipeline.verify import verify_files
-from patcher.sources.spec import ExportSpec
+from patcher.sources.options import Options
 from patcher.sources.subject import Subject
 
 
@@ -65,7 +65,7 @@ def test_right_files_pass_even_without_their_script(stock, cli):
 
 def failure(model, inputs, stem):
     with pytest.raises(patcher.ExportError) as caught:
-        verify_files(Subject(model, inputs), Path(f"{stem}.ncnn.param"), ExportSpec())
+        verify_files(Subject(model, inputs), Path(f"{stem}.ncnn.param"), Options())
     return next(finding for finding in caught.value.findings if finding.is_error)
 
 
@@ -143,7 +143,7 @@ def test_a_runner_that_is_made_unstable_is_caught(drift, severity, stock, tmp_pa
     stem = stock(*plain())
     (tmp_path / "sitecustomize.py").write_text(UNSTEADY.format(drift=drift))
     monkeypatch.syspath_prepend(tmp_path)
-    options = ExportSpec(repeat=40)
+    options = Options(repeat=40)
     try:
         findings = verify_files(Subject(*plain()), Path(f"{stem}.ncnn.param"), options).findings
     except patcher.ExportError as error:

@@ -49,7 +49,7 @@ def test_loops_and_a_branch_that_the_sizes_decide(cli):
     )  # fmt: skip
     file.convert(cli, [randn(2, 5)], [randn(2, 8)])
     file.assert_matches_in_ncnn(randn(2, 13))
-    assert json.loads(Path("net.patcher.json").read_text())["format"] == 1
+    assert json.loads(Path("net.patcher.json").read_text())["format"] == 3
 
 
 def test_spelt_out_layers_are_put_back_together(cli):

@@ -88,7 +88,7 @@ def test_state_in_a_saved_model(file, cli):
     else:
         torch.export.save(torch.export.export(Delay(), (torch.randn(4),)), file)
     assert "a run of 22 calls" in cli("convert", file, "inputshape=[4]", "fp16=0").stdout
-    assert json.loads(Path("net.patcher.json").read_text())["format"] == 2
+    assert json.loads(Path("net.patcher.json").read_text())["format"] == 3
     assert_same_over_calls(patcher.load("net"), Delay(), [4])
 
 
@@ -174,7 +174,7 @@ def test_what_can_be_proved_or_checked_at_the_input_needs_no_guard(exported, tmp
 
     loaded, _ = exported(model, torch.arange(6), torch.tensor([1, 1, 1, 1, 0, 0]))
     assert not roles(loaded)
-    assert json.loads((tmp_path / "m.patcher.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "m.patcher.json").read_text())["format"] == 3
     with pytest.raises(patcher.UsageError, match="from 0 to 29; got 25 to 30"):
         loaded(np.arange(25, 31), np.ones(6))
 

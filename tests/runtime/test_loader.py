@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import patcher
-from patcher.runtime.manifest import evaluate_formula
+from patcher.runtime.formulas import evaluate_formula
 
 # Files as the first release wrote them, for `ids, x -> table(ids) + x, ids > 2`. Never regenerate.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format1" / "net"

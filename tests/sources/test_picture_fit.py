@@ -11,7 +11,7 @@ import timm
 import transformers as T
 from PIL import Image
 
-from patcher.runtime.cpp.header import picture_function
+from patcher.bundle.cpp.header import picture_function
 from patcher.sources.picture_fit import fitted_picture
 
 FRAME = """

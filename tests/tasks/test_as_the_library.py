@@ -8,7 +8,7 @@ from generators import SMALL, lively, llama, save_with_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import patcher
-from patcher.runtime import text
+from patcher.runtime import tokenizer as loader
 from patcher.tasks.generate.assets import save_tokenizer
 
 PROMPT = torch.tensor([[5, 17, 40, 9, 33]])
@@ -124,7 +124,7 @@ def shipped(own, folder):
     model = type("Model", (), {"name_or_path": str(folder)})
     described, findings = save_tokenizer(model, folder / "ours.json")
     assert findings == []
-    return text.Tokenizer(folder / "ours.json", described["chat"], described["text"])
+    return loader.Tokenizer(folder / "ours.json", described["chat"], described["text"])
 
 
 def test_a_control_token_in_a_message_stays_text(tmp_path):
@@ -163,6 +163,6 @@ def test_a_stream_survives_stray_bytes():
     backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
     backend.decoder = decoders.Sequence([*steps])
-    ours = text.Tokenizer(backend.to_str().encode(), {})
+    ours = loader.Tokenizer(backend.to_str().encode(), {})
     pieces = ours.pieces([256, 0x0A, 0xF0, 256, *"é".encode(), 0xF0])
     assert "".join(pieces) == " Hi\n\ufffd Hié\ufffd"

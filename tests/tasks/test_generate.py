@@ -179,9 +179,10 @@ def test_an_encoder_with_a_head_is_refused_as_its_own_generate_forgets(tmp_path)
 def test_on_arm_and_on_vulkan(tmp_path, monkeypatch):
     monkeypatch.setenv("PNNX_PATCHER_CACHE", EMULATOR_CACHE)
     _, report = exported(llama(), tmp_path, fp16=True, target=["ncnn-arm", "ncnn-vulkan"])
-    generated = [target.name for target in report.targets if "generated" in target.method]
+    arm, vulkan = report.targets
+    assert (arm.name, arm.method[:6], arm.summary[:5]) == ("ncnn-arm", "run on", "error")
     on_vulkan = 0 if "not-run" in {f.code for f in report.findings} and not os.getenv("CI") else 3
-    assert generated == ["ncnn-arm", *["ncnn-vulkan"] * on_vulkan]
+    assert (vulkan.name, vulkan.summary.count(" on Vulkan with ")) == ("ncnn-vulkan", on_vulkan)
     assert report.repeats == 3
 
 
@@ -222,3 +223,13 @@ def test_the_profile_is_of_the_joined_files(tmp_path):
     shipped = {x.name for x in read_layers(param) if x.kind != "Input"}
     assert {x.name for x in report.profile} == shipped
     assert any("self_attn" in x.module for x in report.profile)
+
+
+def test_verify_takes_a_generators_files(chat, cli):
+    *_, folder = chat
+    words = "verify", f"hf:{folder / 'source'}", "--ncnn", folder / "m.ncnn.param"
+    assert "a run of 24 calls" in cli(*words).stdout
+    other = llama()
+    torch.nn.init.normal_(other.model.layers[1].mlp.up_proj.weight)
+    save_with_tokenizer(other, Path("other"))
+    assert "error[mismatch]" in cli("verify", "hf:other", *words[2:], status=1).stdout

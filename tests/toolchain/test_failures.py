@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 import patcher
+from patcher.bundle.files import Files
 from patcher.capture.dynamic import capture_all_sizes
+from patcher.devices.device import Device
 from patcher.sources.subject import Subject
-from patcher.toolchain.ncnn_files import NcnnFiles
-from patcher.toolchain.ncnn_runner import NcnnRunner
 from patcher.verify.trials import FRESH_TRIALS, FreshTrials, example_trials
 
 pytestmark = [
@@ -89,7 +89,7 @@ def test_an_ncnn_that_hangs_is_ended(converts):
     manifest.unlink()
     os.mkfifo(manifest)  # which nobody writes to
     with pytest.raises(patcher.ExportError, match="ncnn-timeout"):
-        NcnnRunner(NcnnFiles(manifest), timeout=1).run([[X.numpy()]])
+        Device(timeout=1).run(Files(manifest), [[X.numpy()]])
 
 
 INTERRUPTED = """

@@ -123,12 +123,10 @@ def _by_product(
     """The weights times the unfolded windows of an input that is already padded."""
     shape = result_shape()
     if weight.ndim == 3:
-        x, weight, stride, dilation = (
-            x[:, :, None],
-            weight[:, :, None],
-            [1, *stride],
-            [1, *dilation],
-        )
+        x = x[:, :, None]
+        weight = weight[:, :, None]
+        stride = [1, *stride]
+        dilation = [1, *dilation]
     if weight.ndim == 5:  # Unfold is 2-D: the depth joins the batch, and its taps the channels
         taps = [
             x[:, :, tap * dilation[0] :: stride[0]][:, :, : shape[2]]

@@ -87,11 +87,9 @@ def attention(
     right_window_size: int = -1,
 ) -> Any:
     is_merged = q.ndim == 3
-    q, k, v = (
-        split_heads(q, q_num_heads),
-        split_heads(k, kv_num_heads),
-        split_heads(v, kv_num_heads),
-    )
+    q = split_heads(q, q_num_heads)
+    k = split_heads(k, kv_num_heads)
+    v = split_heads(v, kv_num_heads)
     offset: Any = 0
     masks = []
     if past_key is not None and past_value is not None:

@@ -67,10 +67,8 @@ def bitwise_xor(a: Tensor, b: Tensor) -> Tensor:
 
 @reads("BitShift")
 def bit_shift(x: Tensor, places: Tensor, *, direction: str) -> Tensor:
-    sign, width = (
-        choose("direction", direction, {"LEFT": 1, "RIGHT": -1}),
-        torch.iinfo(x.dtype).bits,
-    )
+    sign = choose("direction", direction, {"LEFT": 1, "RIGHT": -1})
+    width = torch.iinfo(x.dtype).bits
     places = torch.where((places < 0) | (places > width), width, places).long()
     if is_known(x):
         return (x << places if sign > 0 else x >> places).to(x.dtype)

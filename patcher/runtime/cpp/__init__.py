@@ -1,1 +1,1 @@
-"""The loader as a C++ header. The .h files are the same for every model."""
+"""The loader in C++. `bundle/cpp` puts these files in front of each header that it writes."""

@@ -9,7 +9,7 @@ import numpy as np
 from patcher.errors import PatcherError, summarize
 from patcher.report.findings import Finding
 from patcher.runtime.audio import LogMel
-from patcher.runtime.text import Tokenizer
+from patcher.runtime.tokenizer import Tokenizer
 from patcher.sources.media import hub_part
 
 _TEXTS = (

@@ -85,7 +85,7 @@ class _KeepsAll:
         return self.length
 
     def get_mask_sizes(self, queries: Any) -> tuple[int, int]:
-        # transformers 4 passes their positions, and 5 their number.
+        # Some releases of transformers pass their positions, and others their number.
         return self.length + (queries.shape[0] if isinstance(queries, Tensor) else queries), 0
 
 

@@ -4,7 +4,7 @@ Both get their logits from PyTorch, so whatever differs is a setting or a habit 
 whether or not we have heard of it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,11 @@ from torch import Tensor
 from patcher.errors import ExportError, UsageError
 from patcher.report.findings import Finding
 from patcher.runtime.generation import Generator
-from patcher.runtime.manifest import Blob, Manifest
+from patcher.runtime.manifest import Blob, Manifest, Ports
+from patcher.runtime.model import Loaded
 from patcher.runtime.sampling import Settings, candidates, scores_of
+from patcher.runtime.schedule import FORWARD, TOKENS_A_CALL
+from patcher.runtime.texts import Text
 from patcher.tasks.generate.cache import Tensors
 from patcher.tasks.generate.steps import Decoder, Encoder, next_cache
 
@@ -24,24 +27,31 @@ _SAME_SCORES = 2e-3  # of the largest
 _SAME_CHANCES = 0.02  # in all
 
 
-class TorchReader:
-    """The functions that are exported, called as the loader calls their graphs."""
+class _InTorch(Generator):
+    """The exported functions stand in for their graphs. It keeps the logits of each step."""
 
-    def __init__(self, decoder: Decoder, source: Tensors, seen: list[np.ndarray]) -> None:
-        self._decoder, self._seen, self._text = decoder, seen, list[int]()
-        self._encoded = Encoder(decoder)(**source) if source else {}
-        self._cache = decoder.form.empty() if decoder.form else {}
+    def __init__(self, described: dict[str, Any], decoder: Decoder, source: Blob) -> None:
+        ports = Ports(FORWARD, "", "", [source], [])
+        manifest = Manifest([ports], ports.as_method, generation=described)
+        super().__init__(Loaded(manifest, {}, {}, np.random.default_rng(0)))
+        self._decoder, self.seen = decoder, list[np.ndarray]()
 
-    def feed(self, ids: Sequence[int]) -> np.ndarray:
-        decoder = self._decoder
-        for piece in [[x] for x in ids] if decoder.reads_one_token else [list(ids)]:
-            earlier = len(self._text) if decoder.form else 0
-            self._text += piece
-            new = torch.tensor([self._text[earlier:]])
-            outputs = decoder(**decoder.arguments(new, earlier, self._cache | self._encoded))
-            self._cache = next_cache(outputs)
-        self._seen.append(outputs["logits"][0].numpy())
-        return self._seen[-1]
+    def _rounds(self, text: Text, source: Any) -> Iterator[None]:
+        decoder, is_over = self._decoder, False
+        given = {decoder.model.main_input_name: torch.from_numpy(source)}
+        encoded = Encoder(decoder)(**given) if decoder.model.config.is_encoder_decoder else {}
+        cache = decoder.form.empty() if decoder.form else {}
+        most = 1 if decoder.reads_one_token else TOKENS_A_CALL if decoder.form else None
+        while not is_over:
+            ids, positions, _, is_read = text.unread_ids(most)
+            outputs = decoder(
+                **decoder.arguments(torch.tensor(ids), int(positions[0, 0]), cache | encoded)
+            )
+            cache = next_cache(outputs)
+            if is_read:
+                self.seen.append(outputs["logits"][0].numpy())
+                is_over = text.extend(self.seen[-1])
+                yield
 
 
 def with_habits(
@@ -102,24 +112,18 @@ def _difference(
     inputs: Tensors,
     wanted: list[tuple[list[int], np.ndarray]],
 ) -> str:
-    name, seen = decoder.model.main_input_name, list[np.ndarray]()
+    name = decoder.model.main_input_name
     given = {key: x.numpy() for key, x in inputs.items()}
     first = given.pop(name)
     blob = Blob(name, "", list(first.shape), "", first.dtype.name, None)
-    manifest = Manifest("", "", [blob], [], generation=described)
-
-    def reader(source: np.ndarray) -> TorchReader:
-        is_read = decoder.model.config.is_encoder_decoder
-        return TorchReader(decoder, {name: torch.from_numpy(source)} if is_read else {}, seen)
-
+    generator = _InTorch(described, decoder, blob)
     try:
-        generator = Generator(manifest, reader, {}, np.random.default_rng(0))
         (text,) = generator.generate(first, **given, max_new_tokens=_STEPS, do_sample=False)
     except UsageError as error:
         return str(error)
-    # Whisper reads its first token by itself, and its prompt is no part of its result.
-    is_speech = "speech" in described
-    seen = seen[is_speech and "decoder_input_ids" not in inputs :]
+    # Whisper may read its first token to find the language, and its prompt is not in its result.
+    is_speech, seen = "speech" in described, generator.seen
+    seen = seen[len(seen) - len(text) - (len(text) < _STEPS) :] if is_speech else seen
     if len(seen) != len(wanted):
         return f"it has {len(seen)} new tokens, and not {len(wanted)}"
     if not is_speech and text.tolist()[:-1] != wanted[-1][0]:

@@ -1,4 +1,4 @@
-"""A model that generates, as its entry points, with the texts that prove them together."""
+"""A model that generates, as its parts, with the texts that prove them together."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,14 +16,13 @@ from patcher.capture.state import rolled_back
 from patcher.errors import ExportError, UsageError, summarize
 from patcher.net.linear import as_inner_products
 from patcher.report.findings import Finding
-from patcher.report.summary import Report
-from patcher.runtime.manifest import CACHE, ENCODED, LENGTH, POSITIONS, STATE, Manifest
+from patcher.runtime.manifest import CACHE, ENCODED, LENGTH, POSITIONS, STATE, Ports
 from patcher.sources.subject import Subject
-from patcher.tasks.entry_point import EntryPoint
 from patcher.tasks.generate.cache import Tensors
 from patcher.tasks.generate.probes import with_habits
 from patcher.tasks.generate.settings import context_of, generation_settings
 from patcher.tasks.generate.steps import HIDDEN, NEXT, Decoder, Encoder, next_cache
+from patcher.tasks.plan import Part
 from patcher.verify.fresh import Spread, draw
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial
@@ -48,7 +47,7 @@ class Text:
 class Generating:
     """`subject` is the model as it is called. It must stay borrowed while this is in use."""
 
-    def __init__(self, subject: Subject, report: Report) -> None:
+    def __init__(self, subject: Subject) -> None:
         model: Any = subject.root
         self.subject, self.model = subject, model
         self._rng, self._notes = np.random.default_rng(0), subject.reference_notes
@@ -68,12 +67,11 @@ class Generating:
         if not self.decoder.keyword and model.generation_config.use_cache is not False:
             self._require_the_same_without_a_cache(source)
         with_habits(self.described, self.decoder, source, self._ids(5), self._running)
-        if not form:
-            message = "there is no cache, so each step reads the whole text again"
-            why = self.decoder.why_no_cache
-            report.findings.append(Finding("no-cache", message, "warning", why=why))
+        message = "there is no cache, so each step reads the whole text again"
+        lack = Finding("no-cache", message, "warning", why=self.decoder.why_no_cache)
+        self.findings = [] if form else [lack]
 
-    def entry_points(self) -> list[EntryPoint]:
+    def parts(self) -> list[Part]:
         encoder, form = Encoder(self.decoder), self.decoder.form
         encoded = [self._running(encoder, **source) for source in self._sources] or [{}]
         calls = [*_CALLS, *([(self._window + 2, 1)] if self._window else ())]
@@ -83,21 +81,15 @@ class Generating:
         ]
         state = {path: NEXT + path for path in (form.state if form else ())}
         first, second, *others = examples
-        entries = [EntryPoint(DECODER, Subject(self.decoder, first, second, others), state)]
+        decoder = Part(DECODER, Subject(self.decoder, first, second, others), state)
         if form:
-            entries[0] = replace(entries[0], takes_random_inputs=False, in_float=as_inner_products)
-        if self._sources:
-            entries.append(
-                EntryPoint(
-                    ENCODER,
-                    Subject(
-                        encoder, self._sources[0], self._sources[-1] if self._sources[1:] else None
-                    ),
-                )
-            )
-        return entries
+            decoder = replace(decoder, takes_random_inputs=False, in_float=as_inner_products)
+        if not self._sources:
+            return [decoder]
+        source, longer = self._sources[0], self._sources[1] if self._sources[1:] else None
+        return [decoder, Part(ENCODER, Subject(encoder, source, longer))]
 
-    def with_roles(self, decoder: Manifest) -> Manifest:
+    def with_roles(self, decoder: Ports) -> Ports:
         form = self.decoder.form
         roles = {"position_ids": POSITIONS, "seen": LENGTH, HIDDEN: ENCODED}
         if form:
@@ -123,7 +115,8 @@ class Generating:
             self._running(self._text, self._ids(prompt), steps, sources[number % len(sources)])
             for number, (prompt, steps) in enumerate(lengths)
         ]
-        return TestSet(["logits"], trials)
+        why = "each call matches by itself, so the cache is not carried as the model carries it"
+        return TestSet(["logits"], trials, why_it_may_fail=why)
 
     def made_up_inputs(self) -> list[Tensors]:
         """For want of calibration data. A decoder is given what it writes itself."""
@@ -152,10 +145,8 @@ class Generating:
         form = self.decoder.form
         for text in texts:
             encoded = self._running(Encoder(self.decoder), **text.source) if text.source else {}
-            cache, pieces = (
-                form.empty() if form else {},
-                text.ids.split(1, 1) if self.decoder.reads_one_token else [text.ids],
-            )
+            cache = form.empty() if form else {}
+            pieces = text.ids.split(1, 1) if self.decoder.reads_one_token else [text.ids]
             for earlier, piece in enumerate(pieces[:_STEPS]):
                 yield (arguments := self.decoder.arguments(piece, earlier, cache | encoded))
                 if self.decoder.reads_one_token:
@@ -264,10 +255,8 @@ class Generating:
             ):
                 return function(*args, **kwargs)
         except Exception as error:
-            message, origin = (
-                "the model fails to generate in PyTorch",
-                Locator(self.model).of_error(error),
-            )
+            message = "the model fails to generate in PyTorch"
+            origin = Locator(self.model).of_error(error)
             raise ExportError(
                 [Finding("model-failed", message, "error", origin, summarize(error))]
             ) from error

@@ -1,0 +1,1 @@
+"""All that imitates `torch.jit.trace` and pnnx's Python package."""

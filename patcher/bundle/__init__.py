@@ -1,0 +1,1 @@
+"""Graphs and methods as files: linking, writing and publishing them."""

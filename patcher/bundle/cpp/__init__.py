@@ -1,0 +1,1 @@
+"""Writes a bundle's C++ header and its example program."""

@@ -1,0 +1,181 @@
+"""One part's way: capture -> lower -> pnnx -> net passes -> precision."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from patcher.bundle.destinations import ONNX, Destinations
+from patcher.bundle.files import Files, new_folder
+from patcher.diagnose.layer_table import layer_origins
+from patcher.diagnose.locating import Route
+from patcher.errors import ExportError, Journal
+from patcher.graph.ir import type_of
+from patcher.interface.describe import describe
+from patcher.interface.input_limits import with_input_limits
+from patcher.interface.preparing import Lowered, Prepared, lower_recorded, record, with_test_set
+from patcher.interface.proved_sizes import proved_sizes
+from patcher.interface.roles import with_initial_states
+from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_sizes
+from patcher.net.faults import avoid_faults, faults_in
+from patcher.net.net import Net
+from patcher.net.reshapes import keep_packing_in_reshapes
+from patcher.net.survey import shapes_in
+from patcher.pipeline.proving import require_right_graph
+from patcher.precision.choosing import choose_precision, without_winograd_if_better
+from patcher.precision.quantize.goals import quantization_of
+from patcher.precision.quantize.preparing import ready_to_quantize
+from patcher.precision.summary import is_costly
+from patcher.report.progress import step
+from patcher.runtime.manifest import Ports
+from patcher.sources.options import Options
+from patcher.sources.spec import CaptureOptions
+from patcher.targets.model_checks import check_and_write_onnx
+from patcher.targets.registry import Targets
+from patcher.tasks.plan import Converted, Part
+from patcher.toolchain import pnnx_runner
+from patcher.toolchain.emit import blob_inputs, trace_program
+from patcher.toolchain.process import warm_up_ncnn
+from patcher.toolchain.shown_sizes import shown_blobs
+from patcher.verify.faults import fixed_shapes
+from patcher.verify.proof import Workspace
+from patcher.verify.requirements import Matches
+
+
+@dataclass(frozen=True)
+class Built:
+    """A part as pnnx's net. Its weights lie in `folder`, with all that pnnx wrote."""
+
+    prepared: Prepared
+    saved: Any  # the trace that pnnx read
+    route: Route
+    net: Net
+    valid: ValidSizes
+    folder: Path
+
+    def ports(self, valid: ValidSizes) -> Ports:
+        ready, axes = self.prepared, pnnx_runner.batch_axes(self.folder)
+        dtypes = [type_of(node).dtype for node in ready.program.inputs]
+        return describe(ready.captured, ready.subject.names, ready.tests.names, dtypes, axes, valid)
+
+
+def lower_part(
+    part: Part, options: CaptureOptions, has_loader: bool = True, widen: bool = False
+) -> Lowered:
+    found = record(part.subject, options, has_loader, widen)
+    if has_loader and found.reads_a_size:  # retry: an integer that cannot be frozen may be a count
+        found = record(part.subject.counted(options.max_count), options, has_loader, False)
+    return lower_recorded(found, part.state, options, has_loader)
+
+
+def through_pnnx(
+    lowered: Lowered,
+    side_files: Collection[str],
+    workspace: Workspace,
+    as_saved: Callable[[Any], Any] = lambda traced: traced,
+) -> Built:
+    """The model meets its fresh inputs while pnnx runs."""
+    if not lowered.report.ok:
+        with_test_set(lowered)  # which raises
+    step("Tracing")
+    subject, program, folder = lowered.subject, lowered.program, new_folder(workspace.folder)
+    traced = trace_program(program, subject.examples[0])
+    shown = shown_blobs(program, subject.examples[: 2 if subject.dynamic_axes else 1])
+    hold_unvaried(program, shown, subject.examples)
+    pnnx_runner.save_for_pnnx(saved := as_saved(traced), program, folder)
+    route = Route(
+        subject, lowered.captured, program, trace=lambda: (traced, partial(blob_inputs, program))
+    )
+    running = pnnx_runner.running_pnnx(folder, shown, side_files, workspace.here.timeout)
+    with running as wait, pnnx_runner.sparing_a_core():
+        prepared = with_test_set(lowered)
+        valid = valid_sizes(prepared.captured, program, prepared.tests.inputs)
+        step("Running pnnx")
+        warm_up_ncnn()
+        prepared.tests.work_out_scales()
+        return Built(prepared, saved, route, wait(), valid, folder)
+
+
+def convert_part(
+    part: Part, options: Options, targets: Targets, wanted: Destinations, workspace: Workspace
+) -> Converted:
+    lowered = lower_part(part, options.capture, widen=part.takes_random_inputs)
+    if len(lowered.examples) > len(part.subject.examples):
+        try:
+            return _converted(part, lowered, options, targets, wanted, workspace)
+        except ExportError as error:
+            if error.findings[0].code.endswith("timeout"):
+                raise
+        lowered = lower_part(part, options.capture)  # retry: without our extra example shapes
+    return _converted(part, lowered, options, targets, wanted, workspace)
+
+
+def _converted(
+    part: Part,
+    lowered: Lowered,
+    options: Options,
+    targets: Targets,
+    wanted: Destinations,
+    workspace: Workspace,
+) -> Converted:
+    (here, folder), tolerances = (workspace.here, workspace.folder), options.tolerances
+    with Journal() as journal:
+        journal.add(lowered.report)
+        lowered = lowered if part.takes_random_inputs else replace(lowered, others=[])
+        built = through_pnnx(lowered, wanted, workspace)
+        ready = built.prepared
+        tests = built.prepared.tests
+        route = replace(built.route, fp16=options.fp16)
+        journal.add(ready.report)
+        onnx, checks = check_and_write_onnx(
+            ready, targets, tolerances.of(False), built.folder, wanted.get(ONNX)
+        )
+        journal.add(checks)
+
+        ports = replace(built.ports(built.valid), name=part.name)
+        if part.takes_random_inputs:
+            ports = with_input_limits(ports, ready.captured, tests.inputs, options.fp16)
+        is_quantized = bool(quantization_of(ready.subject, options.quantization))
+        net = _optimised(built, ports, None if is_quantized else part.in_float, workspace)
+
+        choice = choose_precision(net, ports, tests, targets.devices, tolerances, workspace)
+        on_this_cpu = Matches.on(here, tests, tolerances)
+        choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
+        graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes
+        journal.add(choice.findings)
+        journal.add(require_right_graph(files, tests, route, options, targets, workspace))
+
+    def verdict_on(some: Any) -> Any:
+        return workspace.evidence(files, replace(on_this_cpu, tests=some)).verdict
+
+    if wanted:
+        valid = built.ports(proved_sizes(built.valid, ready, verdict_on))
+        graph = replace(
+            graph, ports=replace(graph.ports, sizes=valid.sizes, conditions=valid.conditions)
+        )
+    if is_quantized or options.profile or options.report or is_costly(graph):
+        origins, shapes = layer_origins(
+            files, here, ready.program, tests.trials[0], graph.net.layers
+        )
+        graph = replace(graph, net=graph.net.with_origins(origins))
+    side_files = pnnx_runner.side_files(built.folder, wanted) | onnx
+    choice = replace(choice, graph=graph, shapes=shapes)
+    return Converted(choice, ready, route, side_files, journal.report)
+
+
+def _optimised(
+    built: Built, ports: Ports, in_float: Callable[[Net], Net] | None, workspace: Workspace
+) -> Net:
+    """The net passes. Without `in_float`, the net gets the form in which it can be quantised."""
+    example, here = built.prepared.tests.trials[0], workspace.here
+    net = keep_packing_in_reshapes(built.net, ports.inputs)
+    if any(faults_in(net, {})):
+        net = avoid_faults(
+            net, fixed_shapes(Files.of_net(net, ports, workspace.folder), here, example)
+        )
+    net = with_initial_states(net, built.prepared.subject)
+    if in_float:
+        return in_float(net)
+    survey = here.survey(Files.of_net(net, ports, workspace.folder), example.arrays)
+    return ready_to_quantize(net, shapes_in(survey))

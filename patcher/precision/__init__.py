@@ -1,0 +1,1 @@
+"""Decides how each layer stores its weights and computes."""

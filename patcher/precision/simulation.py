@@ -1,0 +1,81 @@
+"""The pass that makes a net round as it will on a phone, so that any CPU can predict its error."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from patcher.net.attention import spell_out_scores, split_attention
+from patcher.net.kinds import MOVE_VALUES, depth_of, is_product, scalar_of, value_inputs
+from patcher.net.layers import Layer
+from patcher.net.net import Net, Step, chain, fed_through
+from patcher.net.precision import FP32_SUMS, may_use_fp16
+from patcher.net.settings import ELTWISE_FACTORS, FEATURE_MASK, OPERATION, OUTPUTS, Cast, Scalar
+from patcher.precision.winograd import may_use_winograd
+
+_FP32, _FP16 = 1, 2
+_ROUND: list[Step] = [
+    ("Cast", {Cast.FROM: a, Cast.TO: b}) for a, b in ((_FP32, _FP16), (_FP16, _FP32))
+]
+_USUAL_DEPTH = 64  # of a product of two computed matrices: the width of an attention head
+_FP32_LARGEST = 3.4e38  # stands in for an infinite scalar, which a .param cannot hold
+
+
+def simulate_fp16(net: Net) -> Net:
+    """Every blob keeps its name. Those that fp16 layers read or write are rounded."""
+    # The softmax magnifies the error of a large score, so attention rounds at each of its steps.
+    for expand in (split_attention, spell_out_scores):
+        net = net.rewritten(lambda x, expand=expand: expand(x) if may_use_fp16(x) else [x])  # type: ignore[misc]
+
+    def change(layer: Layer) -> list[Layer]:
+        if not may_use_fp16(layer):
+            return [layer]
+        unrounded = [b for b in value_inputs(layer) if not may_use_fp16(net.writers[b])]
+        *before, layer = fed_through(layer, unrounded, "fp16", *_ROUND)
+        if layer.kind in MOVE_VALUES:
+            return [*before, layer]
+        raw = {blob: f"{blob}_raw" for blob in layer.outputs}
+        after = [new for blob in raw for new in _rounding(layer, raw[blob], blob)]
+        return [*before, replace(_with_rounded_constants(layer), outputs=(*raw.values(),)), *after]
+
+    return net.rewritten(change)
+
+
+def _with_rounded_constants(layer: Layer) -> Layer:
+    if (scalar := scalar_of(layer)) is not None:
+        with np.errstate(over="ignore"):
+            rounded = np.clip(float(np.float16(scalar)), -_FP32_LARGEST, _FP32_LARGEST)
+        layer = layer.with_settings({Scalar.VALUE: f"{rounded:e}"})
+    return replace(layer, weights=tuple(weight.in_fp16() for weight in layer.weights))
+
+
+def _winograd_gain(layer: Layer) -> float:
+    """ARM runs a wide 3x3 convolution in Winograd's form, whose transforms magnify rounding.
+
+    The gains were measured in aarch64 ncnn, for tiles of 4 and of 6.
+    """
+    if not may_use_winograd(layer):
+        return 0
+    fewer, more = sorted((depth_of(layer) // 9, layer.setting(OUTPUTS)))
+    if fewer >= 16:
+        return 50
+    return 80 if 16 <= more <= 128 else 0
+
+
+def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
+    """A product also rounds each partial sum, so its error grows with the root of their number.
+
+    The result's own rounding error, scaled up, stands in for that: it is as good as random, follows
+    the result's size, and is zero where the sums are exact.
+    """
+    gain = math.hypot(math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2), _winograd_gain(layer))
+    if not is_product(layer) or gain <= 1 or layer.setting(FEATURE_MASK) & FP32_SUMS:
+        return chain("round", raw, result, _ROUND, layer.origin)
+    plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")
+    weighted_sum = {OPERATION: "1", ELTWISE_FACTORS: f"2,{1 - gain:e},{gain:e}"}
+    return [
+        Layer("Split", plain, (raw,), (plain, other)),
+        *chain("round", other, rounded, _ROUND, layer.origin),
+        Layer("Eltwise", noisy, (plain, rounded), (noisy,), weighted_sum),
+        *chain("round", noisy, result, _ROUND, layer.origin),
+    ]

@@ -1,0 +1,130 @@
+"""One graph in ncnn, fed and read as its ports say."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ncnn
+import numpy as np
+
+from patcher.errors import PatcherError, UsageError
+from patcher.runtime.checks import checked_sizes, converted
+from patcher.runtime.interpreter import Sizes, Values
+from patcher.runtime.manifest import COUNT, GUARD, NOISE, Blob, Ports
+from patcher.runtime.stored import Stored
+from patcher.runtime.tables import Rows
+
+_REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output stays in ncnn's own `Mat` until it is read, so the next call needs no copy."""
+
+    mat: Any
+    blob: Blob
+    sizes: Sizes
+
+    @property
+    def shape(self) -> list[int]:
+        return self.blob.shape_at(self.sizes)
+
+    def fits(self, blob: Blob) -> bool:
+        """Whether the `Mat` can be fed to this input as it is."""
+        is_alike = blob.batch_axis == self.blob.batch_axis and blob.dtype == "float32"
+        return blob.is_opaque or (is_alike and list(self._view().shape) == self.shape)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        array, shape = np.array(self._view()), self.shape
+        if list(array.squeeze().shape) != [size for size in shape if size != 1]:
+            given = list(array.shape)
+            raise PatcherError(f"ncnn gave {self.blob.name} the shape {given}, not {shape}")
+        return array.reshape(shape)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return np.asarray(self)[key]
+
+    def _view(self) -> np.ndarray:
+        return self.mat.numpy(batch_index=self.blob.batch_index)
+
+
+class NcnnEngine:
+    def __init__(
+        self,
+        ports: Ports,
+        stored: Stored,
+        threads: int | None,
+        options: Sequence[str] | None,
+        random: np.random.Generator,
+    ) -> None:
+        """`options` are the `use_...` switches to have on, or None for ncnn's own."""
+        if (oldest := ports.oldest_ncnn) and _numbered(ncnn.__version__) < _numbered(oldest):
+            raise UsageError(f"{stored.path} needs ncnn {oldest} or later, not {ncnn.__version__}")
+        self.ports, self.net, self._random = ports, ncnn.Net(), random
+        self.tables: dict[str, Rows] = {}  # by the blob that takes their rows
+        if options is not None:
+            for option in (*_REDUCED_PRECISION, *options):
+                setattr(self.net.opt, f"use_{option}", option in options)
+        # ncnn ignores this variable, and its threads are many times slower on cores that are busy.
+        if threads := threads or _numbered(os.environ.get("OMP_NUM_THREADS", "") + ",0")[0]:
+            self.net.opt.num_threads = threads
+        self.param, layers = stored.path_of(ports.param), stored.text(ports.param)
+        weights = stored.checked_path(ports.bin)
+        if self.net.load_param_mem(layers.decode(errors="replace")):
+            raise UsageError(f"ncnn could not load {self.param}")
+        if self.net.load_model(str(weights)):
+            raise UsageError(f"ncnn could not load {weights}")
+
+    def accepted(self, given: Values) -> tuple[Values, Sizes]:
+        pairs = [(blob, given[blob.name]) for blob in self.ports.inputs if blob.name in given]
+        pairs = [(b, x if isinstance(x, Result) else converted(b, x)) for b, x in pairs]
+        sizes = checked_sizes(self.ports, [(blob, x.shape) for blob, x in pairs])
+        return {blob.name: x for blob, x in pairs}, sizes
+
+    def supply(self, blob: Blob, sizes: Sizes) -> np.ndarray | None:
+        if blob.is_opaque:  # ncnn's own cache starts as no input at all
+            return None
+        shape = blob.shape_at(sizes)
+        if blob.role == NOISE:
+            draw = self._random.standard_normal if blob.about == "normal" else self._random.random
+            return draw(shape, np.float32)
+        if blob.initial:
+            with self.net.create_extractor() as extractor:
+                first = np.array(extractor.extract(blob.initial)[1])
+            return first.reshape(shape).astype(blob.dtype)
+        return np.zeros(shape, blob.dtype)
+
+    def run(self, inputs: Values, sizes: Sizes) -> Values:
+        results: Values = {}
+        with self.fed(inputs) as extractor:
+            for blob in self.ports.outputs:
+                status, mat = extractor.extract(blob.blob, int(bool(blob.is_opaque)))
+                if status or mat.empty():
+                    raise PatcherError(f"ncnn could not compute {blob.name} (status {status})")
+                result = Result(mat, blob, sizes)
+                results[blob.name] = np.asarray(result) if blob.role in (GUARD, COUNT) else result
+        return results
+
+    @contextmanager
+    def fed(self, inputs: Values) -> Iterator[Any]:
+        """An extractor that has these inputs."""
+        with self.net.create_extractor() as extractor:
+            for blob in self.ports.inputs:
+                if (value := inputs[blob.name]) is not None:
+                    extractor.input(blob.blob, _as_mat(blob, value))
+                if table := blob.table:
+                    extractor.input(table.blob, _as_mat(blob, self.tables[table.blob][value]))
+            yield extractor
+
+
+def _as_mat(blob: Blob, value: Result | np.ndarray) -> Any:
+    if isinstance(value, Result):
+        return value.mat if value.fits(blob) else _as_mat(blob, converted(blob, value))
+    return ncnn.Mat(np.ascontiguousarray(value), batch_index=blob.batch_index).clone()
+
+
+def _numbered(text: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", text)]

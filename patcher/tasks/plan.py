@@ -1,0 +1,95 @@
+"""What a task makes of a model: its parts, how they are linked, and the cases that prove them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from patcher.bundle.bundle import Bundle, Graph
+from patcher.diagnose.locating import Route
+from patcher.interface.preparing import Prepared
+from patcher.net.net import Net
+from patcher.precision.choosing import Choice
+from patcher.precision.quantize.goals import Calibrated
+from patcher.report.summary import Report
+from patcher.sources.source import Source
+from patcher.sources.spec import Quantization
+from patcher.sources.subject import Subject
+from patcher.verify.calls import run_of_calls
+from patcher.verify.proof import Workspace
+from patcher.verify.test_set import TestSet
+
+
+@dataclass(frozen=True)
+class Part:
+    """One function that becomes one ncnn graph."""
+
+    name: str
+    subject: Subject  # the function, with its examples and sizes
+    state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
+    takes_random_inputs: bool = True  # else only its examples are typical, and are its trials
+    in_float: Callable[[Net], Net] = lambda net: net  # a pass that suits how it is called
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A part whose graph has matched it."""
+
+    choice: Choice
+    prepared: Prepared
+    route: Route
+    side_files: Mapping[Path, Path]  # by destination
+    report: Report
+
+    @property
+    def graph(self) -> Graph:
+        return self.choice.graph
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Calls of a bundle's method, with the model's answers."""
+
+    sets: Sequence[TestSet]  # the first also runs on each device
+    route: Route | None = None  # by which a failure can be traced to its layer
+    report: Report = field(default_factory=Report)
+
+    @staticmethod
+    def of(ready: Prepared, route: Route) -> "Cases":
+        """Those of one graph."""
+        run = run_of_calls(ready.subject, ready.tests, ready.fed_back)
+        return Cases([ready.tests, run] if run else [ready.tests], route)
+
+
+class Plan(ABC):
+    """The model must stay borrowed while it is in use."""
+
+    further_files: ClassVar[Mapping[str, str]] = {}  # the suffixes of further graphs and of assets
+    has_side_files: ClassVar[bool] = True  # pnnx's scripts, the trace and ONNX
+
+    def __init__(self, subject: Subject, state: Mapping[str, str], scratch: Path) -> None:
+        self.subject, self.state, self.scratch, self.report = subject, state, scratch, Report()
+
+    @staticmethod
+    def with_inputs(source: Source) -> Source:
+        """For a task that needs no example from the user."""
+        return source
+
+    @abstractmethod
+    def parts(self) -> list[Part]: ...
+
+    @abstractmethod
+    def link(self, graphs: Sequence[Graph]) -> Bundle: ...
+
+    @abstractmethod
+    def cases(self, of_first_part: Callable[[], Cases]) -> Cases: ...
+
+    @abstractmethod
+    def calibrated(
+        self, parts: Sequence[Converted], wanted: Quantization, workspace: Workspace
+    ) -> Calibrated: ...
+
+    def described(self) -> dict[str, Any]:
+        """Fields of the manifest that no run reads."""
+        return {}

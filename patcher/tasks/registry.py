@@ -1,0 +1,32 @@
+"""The tasks, and the files that each writes."""
+
+from pathlib import Path
+
+from patcher.bundle.destinations import CPP_FILES, ONNX, Destinations, plan_files
+from patcher.errors import UsageError
+from patcher.runtime.schedule import FORWARD, GENERATE
+from patcher.sources.options import Options
+from patcher.tasks.forward import Forward
+from patcher.tasks.generate.plan import Generate
+from patcher.tasks.plan import Plan
+
+_TASKS: dict[str, type[Plan]] = {FORWARD: Forward, GENERATE: Generate}
+
+
+def task_named(name: str | None) -> type[Plan]:
+    if (task := _TASKS.get(str(name or FORWARD))) is None:
+        raise UsageError(f'task must be "{GENERATE}", or left out, not {name!r}')
+    return task
+
+
+def destinations_for(
+    stem: Path, given: Destinations, keep: Path | None, options: Options
+) -> Destinations:
+    """`given` has the paths that the user chose, and `keep` is the model's own file."""
+    task, onnx = task_named(options.task), {ONNX: ".patched.onnx"} if options.onnx else {}
+    unusual = (given.keys() | onnx.keys()) - {"ncnnparam", "ncnnbin", "ptpath"}
+    if unusual and not task.has_side_files:
+        raise UsageError(f"task={options.task} writes only ncnn's files, and no {min(unusual)}")
+    further = {**onnx, **task.further_files, **(CPP_FILES if options.cpp else {})}
+    files = plan_files(stem, further, given, keep)
+    return {k: x for k, x in files.items() if task.has_side_files or k not in ("ncnnpy", "ptpath")}
