@@ -35,7 +35,7 @@ def _appending(net: Net, past: str, following: str) -> list[Layer]:
     There are none if the model does anything else with the cache.
     """
     split = net.writers[following]
-    layers = [*net.readers_of(net.writers[past]), split, *net.readers_of(split)]
+    layers = [*net.readers_of(net.writers[past]), split, *net.readers_of(split)[:1]]
     if [layer.kind for layer in layers] != ["Concat", "Split", "Crop"]:
         return []
     concat, _, crop = layers

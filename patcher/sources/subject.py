@@ -126,7 +126,7 @@ class Subject:
         """Only for calling: its examples are not cut to fit."""
         narrower = copy.copy(self)
         narrower.extensions = tuple(
-            each for each in self.extensions if all(extra.role != role for extra in each.inputs)
+            x for x in self.extensions if all(extra.role != role for extra in x.outputs)
         )
         return narrower
 

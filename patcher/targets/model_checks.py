@@ -34,7 +34,7 @@ def check_and_write_onnx(
     )
     report = targets.check_model(forms)
     files = {destination.with_name(x.name): x for x in onnx()[0].paths} if destination else {}
-    return files, Report(targets=[onnx()[1]] if onnx.cache_info().currsize else []) + report
+    return files, report + Report(targets=[onnx()[1]] if onnx.cache_info().currsize else [])
 
 
 def check_onnx_file(subject: Subject, targets: Targets, scratch: Path) -> Report:

@@ -8,7 +8,9 @@ import os
 import runpy
 import sys
 import traceback
+import zipfile  # noqa: F401  # which numpy imports for each .npz
 
+import patcher.net.survey
 import patcher.runtime.loader  # noqa: F401
 from patcher.toolchain.systems import child_limits
 

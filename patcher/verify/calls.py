@@ -19,7 +19,7 @@ def run_of_calls(subject: Subject, tests: TestSet, fed_back: Mapping[int, int]) 
 
     `fed_back` has the model's own inputs that are state, each with its output, by their places.
     """
-    model, example = subject.without(STATE), subject.examples[0]
+    model, example = subject.without(STATE).without(COUNT), subject.examples[0]
     states = [subject.names.index(x.name) for x in subject.extra_inputs if x.role == STATE]
     if not (states or fed_back):
         return None
@@ -37,10 +37,6 @@ def run_of_calls(subject: Subject, tests: TestSet, fed_back: Mapping[int, int]) 
             )
             carried = {i: torch.from_numpy(expected[output]) for i, output in fed_back.items()}
             inputs = [x for i, x in enumerate(given) if i not in fed_back]
-            for extra, shape in zip(model.extra_outputs, expected[own:], strict=True):
-                if extra.role == COUNT:
-                    place = int(extra.about.removeprefix("out"))
-                    expected[place] = expected[place][tuple(map(slice, shape))]
             trials.append(Trial(f"call {number + 1} of a run", inputs, expected[:own]))
     why = "each call matches by itself, so the state drifts, or does not start as zeros"
     return TestSet(tests.names[:own], trials, is_run=True, why_it_may_fail=why)

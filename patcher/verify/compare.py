@@ -65,7 +65,7 @@ def compare(
 
 
 def fits(expected: np.ndarray, actual: np.ndarray) -> bool:
-    return expected.squeeze().shape == actual.squeeze().shape
+    return expected.squeeze().shape == actual.squeeze().shape or expected.size == actual.size == 0
 
 
 def gaps_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

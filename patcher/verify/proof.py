@@ -78,12 +78,12 @@ class Workspace:
 def prove(
     files: Files, requirements: Iterable[Requirement], workspace: Workspace
 ) -> list[Evidence]:
-    """It stops at a failure on this CPU, after which no device would tell anything new."""
+    """It stops at a mismatch on this CPU, after which no device would tell anything new."""
     found = []
     for requirement in requirements:
         step(f"{requirement.activity} {requirement.device.name}")
         found.append(evidence := workspace.evidence(files, requirement))
-        if not evidence.verdict.report.ok and not requirement.device.target:
+        if evidence.verdict.failures and not requirement.device.target:
             break
     return found
 

@@ -162,8 +162,8 @@ def test_the_cache_sees_what_else_a_model_reads(imports, condition, project, com
     command("check")
     (project / "data/late/switch").write_text("on")
     command("check", status=1, env={"NET_MODE": "a secret"} if "environ" in condition else {})
-    stored = Path(os.environ["PNNX_PATCHER_CACHE"], "checks").glob("*")
-    assert not any("a secret" in path.read_text() for path in stored)
+    stored = Path(os.environ["PNNX_PATCHER_CACHE"], "checks").rglob("*")
+    assert not any(b"a secret" in path.read_bytes() for path in stored if path.is_file())
 
 
 def test_the_hook_lets_a_good_commit_through_and_blocks_a_bad_one(project, tmp_path_factory):

@@ -87,7 +87,7 @@ def test_a_file_with_a_list_input_and_a_deformable_convolution(cli):
 def test_an_old_pnnx_is_one_clear_error(tmp_path):
     (tmp_path / "pnnx-20260526.dist-info").mkdir()
     (tmp_path / "pnnx-20260526.dist-info/METADATA").write_text("Name: pnnx\nVersion: 20260526\n")
-    model = f"{Path(__file__).parents[2]}/examples/demo.py:classifier"
+    model = f"{Path(__file__).parents[3]}/examples/demo.py:classifier"
     command = [sys.executable, "-m", "patcher", "convert", model]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
