@@ -64,17 +64,16 @@ def _has_wrong_column(net: Net, layer: Layer, shapes: Shapes) -> bool:
 
 
 def _has_spare_columns(net: Net, layer: Layer) -> bool:
-    """A trace pads in a layer of its own."""
-    before = net.writers[layer.inputs[0]]
-    more = (
-        before.setting(Padding.RIGHT) - before.setting(Padding.LEFT)
-        if before.kind == "Padding"
-        else 0
-    )
-    more += layer.setting(Conv.PAD_RIGHT, layer.setting(Conv.PAD_LEFT)) - layer.setting(
-        Conv.PAD_LEFT
-    )
-    return more >= 2 * SPARE_COLUMNS and [x.kind for x in net.readers_of(layer)] == ["Crop"]
+    """A trace pads in a layer of its own. A Tile is the cast before a layer that is in fp32."""
+    before, left = net.writers[layer.inputs[0]], layer.setting(Conv.PAD_LEFT)
+    more = layer.setting(Conv.PAD_RIGHT, left) - left
+    if before.kind == "Padding":
+        more += max(before.setting(Padding.RIGHT) - before.setting(Padding.LEFT), 0)
+    readers = net.readers_of(layer)
+    readers = [
+        x for cast in readers if cast.kind == "Tile" for x in net.readers_of(cast)
+    ] or readers
+    return more >= 2 * SPARE_COLUMNS and [x.kind for x in readers] == ["Crop"]
 
 
 def _with_spare_columns(net: Net, layer: Layer) -> list[Layer]:

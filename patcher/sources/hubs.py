@@ -54,6 +54,11 @@ def from_hugging_face(name: str, trust_remote_code: bool) -> Source:
     first, second = (_usual_inputs(model, which) for which in (0, 1))
     _require_weights(name, model, sorted(loading["missing_keys"]), first)
 
+    if "use_cache" in inspect.signature(model.forward).parameters:  # whatever inputs the user gives
+        model.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, {"use_cache": False, **kwargs}), with_kwargs=True
+        )
+
     def find(file: str) -> str | None:
         return transformers.utils.cached_file(
             name, file, revision=revision, _raise_exceptions_for_missing_entries=False

@@ -12,6 +12,7 @@ from kernel_sweep.main import unexplained
 from torch import nn
 
 import patcher
+from patcher.net.layers import read_layers
 
 ARM = emulated("cortex-a76")
 
@@ -50,6 +51,13 @@ def test_a_fixed_export_pays_for_it_only_at_a_faulty_width(width, crops, convert
     converted = converts(model, x, fp16=True)
     assert converted.layers == ["Input", "ConvolutionDepthWise", *["Crop"] * crops]
     assert is_right(on_arm(converted.stem, x), [model(x)])
+
+
+def test_a_cast_between_the_convolution_and_its_crop_is_no_fault(converts):
+    layers = strided()
+    converted = converts(lambda x: (layers(x) * 8).floor(), torch.randn(1, 16, 6, 28))
+    kinds = [layer.kind for layer in read_layers(Path(f"{converted.stem}.ncnn.param"))]
+    assert kinds[1:4] == ["ConvolutionDepthWise", "Tile", "Crop"]
 
 
 def build():

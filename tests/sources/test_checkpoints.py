@@ -120,3 +120,9 @@ def test_labels_that_are_stored_by_index():
     model = timm.create_model("test_resnet", num_classes=3)
     timm.models.save_for_hf(model, "m", model_config=names, safe_serialization=True)
     assert labels_of(from_timm("m").model) == ["cat", "dog", "eel"]
+
+
+def test_a_checkpoint_gives_no_cache_with_the_users_own_inputs(cli):
+    T.LlamaForCausalLM(T.LlamaConfig(**SMALL)).save_pretrained("m")
+    np.savez("example.npz", input_ids=np.array([[5, 17, 40]]))
+    assert "No errors found" in cli("check", "hf:m", "input=example.npz").stdout
