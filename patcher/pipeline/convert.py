@@ -9,7 +9,7 @@ from patcher.bundle.publishing import publish, record_of
 from patcher.errors import ExportError, Journal
 from patcher.pipeline.frame import framed
 from patcher.pipeline.part import convert_part
-from patcher.pipeline.proving import Proved, proved
+from patcher.pipeline.proving import Proved, on_request, proved
 from patcher.precision.quantize.choosing import quantize
 from patcher.precision.quantize.goals import (
     check_calibration,
@@ -26,8 +26,8 @@ from patcher.sources.subject import Subject
 from patcher.targets.registry import Targets
 from patcher.tasks.plan import Cases, Converted, Plan
 from patcher.tasks.registry import task_named
-from patcher.verify.proof import Requirement, Workspace
-from patcher.verify.requirements import Steady, Timed, matching
+from patcher.verify.proof import Workspace
+from patcher.verify.requirements import matching
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,12 @@ def convert(
             except ExportError as error:
                 if options.quantization:
                     raise
-                journal.add(
-                    [left_in_float(error)]
-                )  # retry: nobody asked for int8, so float will do
+                # Retry: nobody asked for int8, so the float files will do.
+                journal.add([left_in_float(error)])
 
-        tests, times = cases.sets[0], targets.repeats(options.repeat)
-        last: list[Requirement] = [
-            *Steady.on_any_threads(workspace.here, tests, tolerances.here, times, proof is floats)
-        ]
-        last += [Timed.of(workspace.here, tests, bundle.nets())] if options.profile else []
-        journal.add(proved(proof.files, last, workspace, cases.route).report)
+        tests = cases.sets[0]
+        asked = on_request(tests, bundle.nets, options, targets, must_match=proof is floats)
+        journal.add(proved(proof.files, asked, workspace, cases.route).report)
 
         if destinations:
             record = record_of(journal.report, bundle, tests.inputs) | plan.described()

@@ -41,6 +41,7 @@ from patcher.toolchain.shown_sizes import shown_blobs
 from patcher.verify.faults import fixed_shapes
 from patcher.verify.proof import Workspace
 from patcher.verify.requirements import Matches
+from patcher.verify.test_set import TestSet, Verdict
 
 
 @dataclass(frozen=True)
@@ -119,13 +120,12 @@ def _converted(
     wanted: Destinations,
     workspace: Workspace,
 ) -> Converted:
-    (here, folder), tolerances = (workspace.here, workspace.folder), options.tolerances
+    here, folder, tolerances = workspace.here, workspace.folder, options.tolerances
     with Journal() as journal:
         journal.add(lowered.report)
         lowered = lowered if part.takes_random_inputs else replace(lowered, others=[])
         built = through_pnnx(lowered, wanted, workspace)
-        ready = built.prepared
-        tests = built.prepared.tests
+        ready, tests = built.prepared, built.prepared.tests
         route = replace(built.route, fp16=options.fp16)
         journal.add(ready.report)
         onnx, checks = check_and_write_onnx(
@@ -146,7 +146,7 @@ def _converted(
         journal.add(choice.findings)
         journal.add(require_right_graph(files, tests, route, options, targets, workspace))
 
-    def verdict_on(some: Any) -> Any:
+    def verdict_on(some: TestSet) -> Verdict:
         return workspace.evidence(files, replace(on_this_cpu, tests=some)).verdict
 
     if wanted:
@@ -171,9 +171,8 @@ def _optimised(
     example, here = built.prepared.tests.trials[0], workspace.here
     net = keep_packing_in_reshapes(built.net, ports.inputs)
     if any(faults_in(net, {})):
-        net = avoid_faults(
-            net, fixed_shapes(Files.of_net(net, ports, workspace.folder), here, example)
-        )
+        files = Files.of_net(net, ports, workspace.folder)
+        net = avoid_faults(net, fixed_shapes(files, here, example))
     net = with_initial_states(net, built.prepared.subject)
     if in_float:
         return in_float(net)

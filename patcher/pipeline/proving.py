@@ -1,20 +1,22 @@
 """Puts files to the proof, and has each failure traced to its layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from patcher.bundle.files import Files
+from patcher.devices.device import Device
 from patcher.diagnose.explaining import explained
 from patcher.diagnose.layer_table import layer_records
 from patcher.diagnose.locating import Route
 from patcher.errors import ExportError, Journal
+from patcher.net.net import Net
 from patcher.report.summary import Report
 from patcher.sources.options import Options
 from patcher.targets.registry import Targets
 from patcher.verify.faults import fault_findings
 from patcher.verify.proof import Requirement, Workspace, prove, target_results
-from patcher.verify.requirements import matching
+from patcher.verify.requirements import Steady, Timed, matching
 from patcher.verify.test_set import TestSet
 
 
@@ -41,6 +43,22 @@ def proved(
         journal.add(target_results(evidence))
         journal.stop_at_errors()
     return Proved(files, evidence[0].digest if evidence else "", journal.report)
+
+
+def on_request(
+    tests: TestSet,
+    nets: Callable[[], list[Net]],
+    options: Options,
+    targets: Targets,
+    must_match: bool = True,
+) -> list[Requirement]:
+    """What `repeat` and `profile` ask for."""
+    here, times = Device(options.timeout), targets.repeats(options.repeat)
+    steady = Steady.on_any_threads(here, tests, options.tolerances.here, times, must_match)
+    return [
+        *steady,
+        *([Timed(replace(here, threads=1), tests.trials[0], nets())] if options.profile else []),
+    ]
 
 
 def require_right_graph(

@@ -16,7 +16,7 @@ from patcher.net.weights import has_fp16
 from patcher.pipeline.check import check_model
 from patcher.pipeline.frame import framed
 from patcher.pipeline.part import lower_part
-from patcher.pipeline.proving import proved, require_right_graph
+from patcher.pipeline.proving import on_request, proved, require_right_graph
 from patcher.report.progress import step
 from patcher.report.summary import Report
 from patcher.runtime.manifest import STATE, Manifest
@@ -26,8 +26,7 @@ from patcher.targets.half_precision import half_risks, risk_findings
 from patcher.targets.registry import Targets
 from patcher.tasks.plan import Cases, Part
 from patcher.tasks.registry import task_named
-from patcher.verify.proof import Requirement
-from patcher.verify.requirements import Steady, Timed, matching
+from patcher.verify.requirements import matching
 from patcher.verify.test_set import TestSet
 from patcher.verify.ties import with_stable_ties
 from patcher.verify.trials import FreshTrials, example_trials
@@ -52,16 +51,16 @@ def verify_files(subject: Subject, param: Path, options: Options) -> Report:
             risks = half_risks(route.captured, route.subject.examples[0]) if targets.each else []
             journal.add(risk_findings(risks, "`convert` keeps its layer in fp32"))
             journal.add(require_right_graph(files, tests, route, options, targets, workspace))
-        wanted: list[Requirement] = [
-            *matching(cases.sets, [here, *targets.devices], options.tolerances)
-        ]
-        wanted += Steady.on_any_threads(
-            here, tests, options.tolerances.here, targets.repeats(options.repeat)
-        )
-        if options.profile:
+
+        def nets() -> list[Net]:
             origins = layer_origins(files, here, route.program, tests.trials[0])[0] if route else {}
-            nets = (Net(tuple(read_layers(Path(x.param)))) for x in files.manifest.graphs)
-            wanted.append(Timed.of(here, tests, [net.with_origins(origins) for net in nets]))
+            params = (Path(graph.param) for graph in files.manifest.graphs)
+            return [Net(tuple(read_layers(x))).with_origins(origins) for x in params]
+
+        wanted = [
+            *matching(cases.sets, [here, *targets.devices], options.tolerances),
+            *on_request(tests, nets, options, targets),
+        ]
         journal.add(
             cases.report + proved(files, wanted, workspace, route).report + targets.absences()
         )

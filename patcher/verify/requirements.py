@@ -72,7 +72,7 @@ class Steady(Requirement):
 
     @staticmethod
     def on_any_threads(
-        here: Device, tests: TestSet, tolerance: float, times: int, must_match: bool = True
+        here: Device, tests: TestSet, tolerance: float, times: int, must_match: bool
     ) -> list["Steady"]:
         devices = (replace(here, name=name, threads=count) for name, count in _THREADS.items())
         return [Steady(device, tests, tolerance, times, must_match) for device in devices if times]
@@ -106,10 +106,6 @@ class Timed(Requirement):
     example: Trial
     nets: Sequence[Net]
     activity, is_timed = "Timing each layer in", True
-
-    @staticmethod
-    def of(here: Device, tests: TestSet, nets: Sequence[Net]) -> "Timed":
-        return Timed(replace(here, threads=1), tests.trials[0], nets)
 
     def cases(self) -> Sequence[Trial]:
         return [self.example]

@@ -54,8 +54,9 @@ def test_a_fixed_export_pays_for_it_only_at_a_faulty_width(width, crops, convert
 
 
 def test_a_cast_between_the_convolution_and_its_crop_is_no_fault(converts):
-    layers = strided()
-    converted = converts(lambda x: (layers(x) * 8).floor(), torch.randn(1, 16, 6, 28))
+    layer = strided()[0]
+    layer.weight.data.abs_()  # weights that cancel would keep it in fp32
+    converted = converts(lambda x: layer(x) > 1000, torch.randn(1, 16, 6, 28))
     kinds = [layer.kind for layer in read_layers(Path(f"{converted.stem}.ncnn.param"))]
     assert kinds[1:4] == ["ConvolutionDepthWise", "Tile", "Crop"]
 
