@@ -6,7 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from patcher.net.attention import spell_out_scores, split_attention
-from patcher.net.kinds import MOVE_VALUES, depth_of, is_product, scalar_of, value_inputs
+from patcher.net.kinds import (
+    MOVE_VALUES,
+    depth_of,
+    is_convolution,
+    is_product,
+    scalar_of,
+    value_inputs,
+)
 from patcher.net.layers import Layer
 from patcher.net.net import Net, Step, chain, fed_through
 from patcher.net.precision import FP32_SUMS, may_use_fp16
@@ -66,9 +73,11 @@ def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
     """A product also rounds each partial sum, so its error grows with the root of their number.
 
     The result's own rounding error, scaled up, stands in for that: it is as good as random, follows
-    the result's size, and is zero where the sums are exact.
+    the result's size, and is zero where the sums are exact. A sum that starts at zero has half the
+    result's power on average. A convolution's starts at its bias, which is as large as the result.
     """
-    gain = math.hypot(math.sqrt((depth_of(layer) or _USUAL_DEPTH) / 2), _winograd_gain(layer))
+    roundings = (depth_of(layer) or _USUAL_DEPTH) / (1 if is_convolution(layer) else 2)
+    gain = math.hypot(math.sqrt(roundings), _winograd_gain(layer))
     if not is_product(layer) or gain <= 1 or layer.setting(FEATURE_MASK) & FP32_SUMS:
         return chain("round", raw, result, _ROUND, layer.origin)
     plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")
