@@ -26,7 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy import printers
+from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
 # From torch 2.16 on, `torch.jit` no longer has public names for tracing and loading.
@@ -115,6 +117,11 @@ def deny_export() -> AbstractContextManager[Any]:
     return mock.patch.multiple(torch.compiler, create=True, **flags)  # type: ignore[call-overload]
 
 
+def fakes_listed_as_tensors() -> AbstractContextManager[Any]:
+    """A fake tensor has a `tolist` of its own, which no function mode sees."""
+    return mock.patch.object(FakeTensor, "tolist", torch.Tensor.tolist)
+
+
 @contextmanager
 def quiet_fake_errors() -> Iterator[None]:
     """A fake tensor logs the traceback of each error that it raises."""
@@ -133,6 +140,16 @@ def hint_of(size: Any) -> Any:
 
 def symbolic_expression(size: Any) -> sympy.Basic:
     return size.node.expr
+
+
+def expression_as_made(size: Any) -> sympy.Basic:
+    """Before anything that has since been learnt, such as that two sizes are equal."""
+    return size.node._expr
+
+
+def compute_sizes(expression: sympy.Basic, values: dict[sympy.Symbol, Any]) -> Any:
+    """On plain or symbolic numbers, with no question that would fix one."""
+    return sympy_interp(PythonReferenceAnalysis, values, expression)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -244,6 +261,14 @@ class SymbolicSizes:
         source: Source = ConstantSource(f"size{next(self._numbers)}")
         symbol = self._env.create_symbol(example, source, DimDynamic.DYNAMIC, positive=None)
         self._env.var_to_range[symbol] = ValueRanges(2, int_oo)
+        return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
+
+    def new_number(self, example: int) -> torch.SymInt:
+        """Any integer, of which nothing is taken for granted."""
+        from torch._dynamo.source import ConstantSource
+
+        source: Source = ConstantSource(f"size{next(self._numbers)}")
+        symbol = self._env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
         return self._env.create_symintnode(symbol, hint=example)  # type: ignore[return-value]
 
     def size_of(self, expression: sympy.Basic, example: int) -> Any:

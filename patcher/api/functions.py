@@ -25,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 @taking(
     "tolerance timeout disable target state task quantize calibration max_loss mean std cpp until "
-    "max_count profile"
+    "max_count profile choices"
 )
 def export(
     model: Any,
@@ -50,7 +50,7 @@ def export(
     check_trace: bool = True,
     fp16: bool = True,
     **keywords: Any,
-) -> PatchedModel:
+) -> Any:
     """Converts `model` to ncnn files beside `ptpath`, and proves that they match it.
 
     Takes the arguments of `pnnx.export`. The result can be called like the model, and its
@@ -78,8 +78,11 @@ def export(
     shapes2 = shapes_from_lists(input_shapes2 if inputs2 is None else None, input_types2)
     source = replace(source, inputs=source.inputs if inputs is None else inputs, inputs2=inputs2)
     source = replace(source, until=options.until, normalization=options.normalization)
-    subject = subject_for(task_named(options.task).with_inputs(source), shapes, shapes2)
+    subject = task_named(options.task).subject_of(source, options, shapes, shapes2)
     made = convert(subject, options, files, notes)
+    if made.module:
+        vars(made.module)["report"] = made.report
+        return made.module
     return PatchedModel(made.first.prepared, made.report, made.first.graph.ports)
 
 

@@ -40,6 +40,7 @@ class Bundle:
     methods: dict[str, Method]
     assets: Mapping[str, Path] = field(default_factory=dict)
     generation: dict[str, Any] | None = None
+    constants: dict[str, dict[str, Any]] | None = None  # where each is in its asset
 
     def nets(self) -> list[Net]:
         """As they are stored."""
@@ -48,4 +49,5 @@ class Bundle:
     def write(self, scratch: Path) -> Files:
         """The manifest, with the digest of each file as it is now."""
         ports, assets = [x.ports for x in self.graphs], {k: str(x) for k, x in self.assets.items()}
-        return Files.of(Manifest(ports, self.methods, assets, self.generation), new_folder(scratch))
+        manifest = Manifest(ports, self.methods, assets, self.generation, self.constants)
+        return Files.of(manifest, new_folder(scratch))

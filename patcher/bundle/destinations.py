@@ -1,7 +1,7 @@
 """Where each file will go. Its key is pnnx's name for it, where pnnx has one."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from patcher.errors import UsageError
@@ -33,6 +33,16 @@ def plan_files(
             raise UsageError(f"{path} cannot be both {other} and {key}")
     require_writable(files.values())
     return files
+
+
+def with_files(
+    given: Destinations, suffixes: Mapping[str, str], without: Sequence[str]
+) -> dict[str, Path]:
+    """With further files beside the manifest."""
+    home = given[MANIFEST]
+    added = {key: home.with_name(home.name.removesuffix(SUFFIX) + x) for key, x in suffixes.items()}
+    require_writable(added.values())
+    return {key: path for key, path in given.items() if key not in without} | added
 
 
 def _imported_among(paths: Iterable[Path]) -> dict[Path, str]:

@@ -18,6 +18,7 @@ from patcher.report.summary import BlobLine, Report
 from patcher.runtime.digests import digest_of
 from patcher.runtime.formulas import names_in
 from patcher.runtime.manifest import SUFFIX, Blob, Manifest
+from patcher.runtime.pipelines import written
 from patcher.runtime.wording import in_words, written_shape
 from patcher.toolchain.files import move_all
 from patcher.toolchain.systems import relative
@@ -38,8 +39,10 @@ def publish(
     digests = {name: digest_of(Path(name)) for name in manifest.files}
     if (files.digest, digests) != (proved_digest, manifest.digests):
         raise ExportError([Finding("mismatch", "the files changed after they were proved")])
-    names = {f"{x.name}{end}": getattr(x, end) for x in manifest.graphs[1:] for end in _ENDS}
-    names |= {f"ncnn{end}": getattr(manifest, end) for end in _ENDS} | manifest.assets
+    stems = ((x.name if f"{x.name}param" in destinations else "ncnn", x) for x in manifest.graphs)
+    names = {
+        f"{stem}{end}": getattr(x, end) for stem, x in stems for end in _ENDS
+    } | manifest.assets
     places = {name: relative(destinations[key], home) for key, name in names.items()}
     stem = home.name.removesuffix(SUFFIX)
     manifest = replace(relocated(manifest, places), stem=stem, **described)
@@ -57,7 +60,7 @@ def publish(
 def record_of(report: Report, bundle: Bundle, trials: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """The manifest's fields that say what was done and proved."""
     return {
-        "fp16": bundle.graphs[0].has_fp16,
+        "fp16": any(graph.has_fp16 for graph in bundle.graphs),
         "patches": [asdict(patch) for patch in report.patches],
         "warnings": sorted({f"{finding.code}: {finding.message}" for finding in report.findings}),
         "verification": {
@@ -76,6 +79,17 @@ def _interface(manifest: Manifest) -> Report:
     def lines(blobs: list[Blob]) -> list[BlobLine]:
         return [BlobLine(x.name, written_shape(x), x.model_dtype) for x in blobs if not x.role]
 
+    if manifest.is_pipeline:
+        prefixes = {name: f"{name}: " * (len(manifest.methods) > 1) for name in manifest.methods}
+        taken = (
+            (prefixes[name], x) for name, m in manifest.methods.items() for x in m.arguments or ()
+        )
+        return Report(
+            inputs=[
+                BlobLine(at + x.name, written(x), x.dtype * (x.shape is not None))
+                for at, x in taken
+            ]
+        )
     first = manifest.first_called
     own = {size for blob in first.inputs if not blob.role for size in blob.shape}
     limits = [in_words(each, first) for each in first.limits if names_in(each) <= own]

@@ -102,12 +102,12 @@ def _helpers_of(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
         items = enumerate(value) if type(value) in (list, tuple) else [("", value)]
         for index, item in items:
             kind: Any = type(item)
-            if _is_helper(kind):
+            if is_helper(kind):
                 yield f"{path}.{name}.{index}".strip("."), item
 
 
 @cache
-def _is_helper(kind: type) -> bool:
+def is_helper(kind: Any) -> bool:
     """Python's and PyTorch's own objects, such as a logger, are no part of the model."""
     package = str(kind.__module__).partition(".")[0]
     is_own = package != "torch" and package not in sys.stdlib_module_names - {"__main__"}

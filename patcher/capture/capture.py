@@ -62,7 +62,7 @@ def capture(
     locator.outermost = sys._getframe()
     builder, sizes = GraphBuilder(locator), Sizes()
     sizes.locate, fake = locator, fake or bool(symbolic_axes or subject.bounds)
-    inputs = _fakes(example, symbolic_axes, sizes) if fake else [x.clone() for x in example]
+    inputs = fakes_of(example, symbolic_axes, sizes) if fake else [x.clone() for x in example]
     recorder = ModelRecorder(builder, sizes, example, fake)
     if subject.bounds:
         others = [x for x in subject.examples if x is not example and symbolic_axes]
@@ -72,7 +72,7 @@ def capture(
 
     with rolled_back(subject.root):
         before = snapshot(subject.root)
-        with _failure_as_finding(locator, recorder), whole_operators(), announce_export():
+        with failure_as_finding(locator, recorder), whole_operators(), announce_export():
             with (
                 recorder,
                 recorder.listening(),
@@ -98,7 +98,7 @@ def capture(
     )
 
 
-def _fakes(
+def fakes_of(
     example: Sequence[Tensor], axes: Sequence[tuple[int, int]], sizes: Sizes
 ) -> list[Tensor]:
     shapes = [list(tensor.shape) for tensor in example]
@@ -116,7 +116,7 @@ def _runner(subject: Subject, locator: Locator) -> Callable[..., Any]:
 
 
 @contextmanager
-def _failure_as_finding(locator: Locator, recorder: ModelRecorder) -> Iterator[None]:
+def failure_as_finding(locator: Locator, recorder: ModelRecorder) -> Iterator[None]:
     try:
         yield
     except ExportError:

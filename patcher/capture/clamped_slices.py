@@ -38,7 +38,7 @@ class ClampedSlices(TorchFunctionMode):
         items, dim, is_changed = list(index if type(index) is tuple else [index]), 0, False
         for place, item in enumerate(items):
             if item is Ellipsis:
-                dim = x.ndim - sum(map(_axes_taken, items[place + 1 :]))
+                dim = x.ndim - sum(map(axes_taken, items[place + 1 :]))
             elif isinstance(item, slice) and dim < x.ndim:
                 start, stop = (self._clamped(n, x.shape[dim]) for n in (item.start, item.stop))
                 if start is not item.start or stop is not item.stop:
@@ -46,7 +46,7 @@ class ClampedSlices(TorchFunctionMode):
                     items[place], is_changed = slice(None), True
             elif isinstance(item, torch.SymInt) and not is_fixed(item) and dim < x.ndim:
                 x, items[place], is_changed = x.narrow(dim, item, 1), 0, True
-            dim += _axes_taken(item)
+            dim += axes_taken(item)
         return x, tuple(items) if is_changed else index
 
     def _clamped(self, bound: Any, size: Any) -> Any:
@@ -60,7 +60,7 @@ class ClampedSlices(TorchFunctionMode):
         return torch.sym_max(size + bound, 0) if bound < 0 else torch.sym_min(bound, size)
 
 
-def _axes_taken(item: Any) -> int:
+def axes_taken(item: Any) -> int:
     if item is None or item is Ellipsis or isinstance(item, bool):
         return 0
     return item.ndim if isinstance(item, Tensor) and item.dtype == torch.bool else 1

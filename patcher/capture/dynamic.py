@@ -1,8 +1,8 @@
 """Captures a graph that holds for both examples, when their sizes differ."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -91,7 +91,7 @@ def _extreme(builtin: Any, symbolic: Any, *args: Any, **options: Any) -> Any:
     return reduce(symbolic, args) if are_sizes and not options else builtin(*args, **options)
 
 
-_STAND_INS = {
+STAND_INS: dict[str, Any] = {
     "min": partial(_extreme, min, torch.sym_min),
     "max": partial(_extreme, max, torch.sym_max),
     "int": _Number("int", (int,), {"builtin": int, "symbolic": torch.SymInt}),
@@ -100,13 +100,22 @@ _STAND_INS = {
 }
 
 
-@contextmanager
-def _sizes_as_numbers(files: Collection[str]) -> Iterator[None]:
+def _sizes_as_numbers(files: Collection[str]) -> AbstractContextManager[None]:
     """In these files, `int`, `float`, `len`, `min` and `max` keep a size dynamic."""
+    return shadowed(namespaces_of(files), STAND_INS)
+
+
+def namespaces_of(files: Collection[str]) -> list[dict[str, Any]]:
     namespaces = [vars(m) for m in list(sys.modules.values()) if files and type(m) is type(sys)]
+    return [namespace for namespace in namespaces if namespace.get("__file__") in files]
+
+
+@contextmanager
+def shadowed(namespaces: Iterable[dict[str, Any]], stand_ins: Mapping[str, Any]) -> Iterator[None]:
+    """Hides built-ins, in the modules that do not define those names themselves."""
     with ExitStack() as undo:
-        for namespace in (n for n in namespaces if n.get("__file__") in files):
-            for name in _STAND_INS.keys() - namespace.keys():
-                namespace[name] = _STAND_INS[name]
+        for namespace in namespaces:
+            for name in stand_ins.keys() - namespace.keys():
+                namespace[name] = stand_ins[name]
                 undo.callback(namespace.pop, name)
         yield

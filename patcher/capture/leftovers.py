@@ -47,7 +47,7 @@ class Leftovers(DispatchMode):
             result = run_reference(self._subject, inputs)
         for storage in _storages(tensors_in(result)):
             if storage in self._earlier:
-                raise ExportError([_finding(self._earlier[storage] or Origin())])
+                raise ExportError([state_finding(self._earlier[storage] or Origin())])
         return result
 
     def __torch_dispatch__(
@@ -75,7 +75,7 @@ def _storages(values: Any) -> list[Any]:
     return [x.untyped_storage() for x in tensors if x.layout == torch.strided]
 
 
-def _finding(origin: Origin) -> Finding:
+def state_finding(origin: Origin) -> Finding:
     return Finding(
         "state",
         "the model keeps state: its result reads what an earlier call left behind",

@@ -133,7 +133,7 @@ class PythonEscapes(TorchFunctionMode):
             with without_modes():
                 return function(*args, **kwargs)
         if function in (Tensor.__getitem__, Tensor.__setitem__) and self._recorder.fake:
-            args = (args[0], _with_symbolic_bounds(args[1]), *args[2:])
+            args = (args[0], with_symbolic_bounds(args[1]), *args[2:])
         if (
             function is Tensor.contiguous
             and len(args) == 1
@@ -152,10 +152,10 @@ class PythonEscapes(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _with_symbolic_bounds(index: Any) -> Any:
+def with_symbolic_bounds(index: Any) -> Any:
     """A slice would make a plain int of a 0-d tensor, where `item` can keep a size dynamic."""
     if type(index) is tuple:
-        return tuple(map(_with_symbolic_bounds, index))
+        return tuple(map(with_symbolic_bounds, index))
     if not isinstance(index, slice):
         return index
     return slice(*map_leaves(Tensor, lambda x: x.item(), (index.start, index.stop, index.step)))

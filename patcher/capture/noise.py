@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 Shape = Sequence[int]
 Draw = Callable[[str, Shape], Tensor]  # standard "normal" or "uniform" numbers of a shape
+IsSeeded = Callable[[int, torch.Generator], bool]  # of a draw's number in a call, and its generator
 
 
 def _normal(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Shape | None = None) -> Tensor:
@@ -105,7 +106,7 @@ class Noise:
                 raise ValueError(f"the noise has the shape {noise.shape}, not {shape}")
             return (noise[tuple(map(slice, shape))] if is_padded else noise).clone()
 
-        with _Drawing(draw, self.seeded):
+        with Drawing(draw, _among(self.seeded)):
             yield []
 
 
@@ -122,7 +123,7 @@ def find_noise(subject: Subject, padded: Mapping[int, Sequence[Shape]]) -> Noise
 
     for example in subject.examples:
         runs.append({})
-        with rolled_back(subject.root), _Drawing(draw, seeded):
+        with rolled_back(subject.root), Drawing(draw, _among(seeded)):
             run_reference(subject, example)
     sources = {
         number: Source(distribution, [run[number][1] for run in runs], number in padded)
@@ -137,18 +138,22 @@ def _seeded_draws(subject: Subject) -> set[int]:
     states = []
     with rolled_back(subject.root):
         for _ in range(2):
-            with _Drawing(None, ()) as drawing:
+            with Drawing(None, _among(())) as drawing:
                 run_reference(subject, subject.examples[0])
             states.append(drawing.states)
     return {n for n, pair in enumerate(zip(*states, strict=False)) if torch.equal(*pair)}
 
 
-class _Drawing(DispatchMode):
+def _among(seeded: Collection[int]) -> IsSeeded:
+    return lambda number, generator: number in seeded
+
+
+class Drawing(DispatchMode):
     """With no `draw`, it only notes the state that each draw finds its generator in."""
 
-    def __init__(self, draw: Callable[..., Tensor] | None, seeded: Collection[int]) -> None:
+    def __init__(self, draw: Callable[..., Tensor] | None, is_seeded: IsSeeded) -> None:
         super().__init__()
-        self._draw, self._seeded, self._numbers = draw, seeded, count()
+        self._draw, self._is_seeded, self._numbers = draw, is_seeded, count()
         self.states: list[Tensor] = []
 
     def __torch_dispatch__(
@@ -157,10 +162,11 @@ class _Drawing(DispatchMode):
         kwargs = kwargs or {}
         if (formula := _FORMULAS.get(op.overloadpacket)) is None or "out" in kwargs:
             return op(*args, **kwargs)
+        generator = kwargs.get("generator") or torch.default_generator
         if self._draw is None:
-            self.states.append((kwargs.get("generator") or torch.default_generator).get_state())
+            self.states.append(generator.get_state())
             return op(*args, **kwargs)
-        if (number := next(self._numbers)) in self._seeded:
+        if self._is_seeded(number := next(self._numbers), generator):
             return _as_constant(op, args, kwargs)
         result = formula(partial(self._draw, number), *args)
         return result.to(kwargs["dtype"]) if kwargs.get("dtype") else result

@@ -73,7 +73,10 @@ def convert(
         run_jobs(model, settings, given, shown, lambda job: _work().convert_job(job))
 
 
-@_command("task generation until max_count target limit report tolerance disable trust_remote_code")
+@_command(
+    "task choices generation until max_count target limit report tolerance disable "
+    "trust_remote_code"
+)
 def check(
     model: ModelOrProject = None,
     settings: Settings = None,

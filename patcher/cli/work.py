@@ -48,8 +48,8 @@ def _with_arrays(source: Source, job: Job) -> Source:
 
 
 def _subject(source: Source, job: Job) -> Subject:
-    source = task_named(job.options.task).with_inputs(source)
-    return subject_for(source, job.settings.inputshape, job.settings.inputshape2)
+    shapes = job.settings.inputshape, job.settings.inputshape2
+    return task_named(job.options.task).subject_of(source, job.options, *shapes)
 
 
 def convert_job(job: Job) -> Report:

@@ -25,6 +25,7 @@ from patcher.runtime.interpreter import Values
 from patcher.runtime.loader import open_files
 
 _LEAST_RUNS, _MOST_RUNS = 3, 20
+_SAMPLED = 2048
 
 
 def results(
@@ -39,6 +40,27 @@ def results(
         seconds.append(time.thread_time() - start)
         write_arrays(path, outputs)
     return seconds, [*map(_layer_seconds, engines, last)]
+
+
+def calls(model: Any, case: str) -> Any:
+    """Each call that a pipeline makes, with samples of its results."""
+    method, given, interpreter = model.from_case(read_arrays(case))
+    found, call = [], interpreter.call
+
+    def watched(graph: str, inputs: Sequence[Any]) -> Any:
+        results = call(graph, inputs)
+        if all(np.prod(np.shape(x)) for x in inputs):
+            found.append((graph, [*map(sampled, results)]))
+        return results
+
+    interpreter.call = watched
+    model.run(method, given, interpreter)
+    return found
+
+
+def sampled(values: Any) -> list[float]:
+    flat = np.asarray(values).astype(float).ravel()
+    return flat[:: -(-flat.size // _SAMPLED) or 1].tolist()
 
 
 def survey(model: Any, case: str, wanted: list[str]) -> Any:
@@ -85,6 +107,8 @@ def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
     """ncnn computes only what an extraction lacks, so each one times a single layer."""
     layers = [layer for layer in read_layers(engine.param) if layer.kind != "Input"]
     runs: list[list[float]] = []
+    if not inputs:  # this call did not need the graph
+        return {}
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and sum(map(sum, runs)) < 1):
         runs.append([])
         with engine.fed(inputs) as extractor:

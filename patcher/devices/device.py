@@ -62,6 +62,10 @@ class Device:
         """Every output blob, for each list of all the input blobs."""
         return [*self.results(files, self._stored(files, cases))]
 
+    def calls(self, files: Files, inputs: Arrays) -> list[tuple[str, list[list[float]]]]:
+        """Of a pipeline: each graph that it calls, with samples of the results."""
+        return self.ask("calls", files, *self._stored(files, [inputs]))
+
     def survey(self, files: Files, inputs: Arrays, blobs: Iterable[str] = ()) -> Survey:
         """Of these blobs of the first graph, or of all."""
         found = self.ask("survey", files, *self._stored(files, [inputs]), [*blobs])

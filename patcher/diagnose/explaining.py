@@ -1,5 +1,6 @@
 """Turns the evidence of a failure into findings that name the layer and the line."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from patcher.bundle.files import Files
@@ -14,14 +15,16 @@ from patcher.verify.proof import Evidence
 from patcher.verify.requirements import Matches, Steady, largest_change
 from patcher.verify.trials import Trial
 
+Tracer = Callable[[Evidence, Files], Report]
+
 _STEADY_IN_PARTS = "no layer changes while every blob is kept, which points to reused memory"
 
 
-def explained(evidence: Evidence, files: Files, here: Device, route: Route) -> Report:
+def explained(route: Route, evidence: Evidence, files: Files) -> Report:
     """`files` hold one graph, which was made by this route."""
     asked = evidence.requirement
     verdict = evidence.verdict
-    route = replace(route, ncnn=(files, here))
+    route = replace(route, ncnn=(files, Device(asked.device.timeout)))
     findings = verdict.report.findings
     if isinstance(asked, Steady) and any(finding.code == "unstable" for finding in findings):
         findings = _at_first_unsteady_layer(findings, asked, route)

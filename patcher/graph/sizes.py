@@ -39,6 +39,7 @@ class Sizes:
 
     def __init__(self) -> None:
         self.symbols: dict[tuple[int, int], sympy.Symbol] = {}  # by input and axis
+        self.others: dict[sympy.Symbol, int] = {}  # those that a pipeline's host finds, as found
         self.conditions: list[SizeAssumption] = []
         self.recent_guards: deque[sympy.Basic] = deque(maxlen=4)  # with those left out above
         self.locate: Callable[[], Origin] = Origin
@@ -63,6 +64,10 @@ class Sizes:
         """A size that follows values. It never reaches the graph."""
         return self._torch.new_count(example)
 
+    def new_number(self, example: int) -> Any:
+        """An integer that Python reads, or the index of a loop."""
+        return self._torch.new_number(example)
+
     def size_of(self, expression: sympy.Basic, example: int) -> Any:
         return self._torch.size_of(expression, example)
 
@@ -75,7 +80,8 @@ class Sizes:
             self._torch.equate(a, b)
 
     def bind(self, shapes: Sequence[Sequence[int]]) -> dict[sympy.Symbol, int]:
-        return {symbol: shapes[index][axis] for (index, axis), symbol in self.symbols.items()}
+        own = {symbol: shapes[index][axis] for (index, axis), symbol in self.symbols.items()}
+        return own | self.others
 
     def resolve(self, shape: Sequence[Any], binding: Binding) -> tuple[int, ...]:
         return tuple(substitute(self.current(expression_of(size)), binding) for size in shape)

@@ -86,7 +86,7 @@ def record(given: Subject, options: CaptureOptions, has_loader: bool, widen: boo
         subject, captured, examples = widened(subject, captured, examples, options)
     graph, others, is_count = captured.program, None, False
     with Journal() as journal:
-        journal.add(captured.findings + _result_findings(captured, examples[0]))
+        journal.add(captured.findings + result_findings(captured.results, examples[0].expected))
         journal.add(_own_guard_findings(subject))
         journal.add(blob_findings(graph, subject.names, _all_names(subject, captured.results)))
         if findings := size_findings(subject, graph, examples):
@@ -177,8 +177,8 @@ def _all_names(subject: Subject, results: Structure) -> list[str]:
     return [*output_names(results), *(extra.name for extra in subject.extra_outputs)]
 
 
-def _result_findings(captured: Captured, example: Trial) -> list[Finding]:
-    if not captured.results.names:
+def result_findings(results: Structure, expected: list[np.ndarray]) -> list[Finding]:
+    if not results.names:
         raise ExportError([Finding("no-output", "the model returns no tensor")])
     findings = [
         Finding(
@@ -186,9 +186,9 @@ def _result_findings(captured: Captured, example: Trial) -> list[Finding]:
             f"the output {name} is a {kind}, whose tensors the files could not give",
             next="return them in a tuple or a dict, or leave it out, as use_cache=False does",
         )
-        for name, kind in captured.results.objects.items()
+        for name, kind in results.objects.items()
     ]
-    if all(values.size and np.isnan(values).all() for values in example.expected):
+    if all(values.size and np.isnan(values).all() for values in expected):
         message = "the model returns only NaN for the example, so nothing can be proved"
         findings.append(Finding("unverifiable", message, next="give an example in its domain"))
     return findings

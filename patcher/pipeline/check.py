@@ -28,7 +28,7 @@ def check_model(subject: Subject, options: Options) -> Report:
     with framed(subject, options) as (journal, workspace):
         if subject.is_foreign and targets.each:
             return journal.report + check_onnx_file(subject, targets, workspace.folder)
-        plan = task_named(options.task)(subject, options.state, workspace.folder)
+        plan = task_named(options.task)(subject, options, workspace.folder)
         journal.add(plan.report)
         for part in plan.parts():
             journal.add((ready := proved_in_torch(part, options)).report)

@@ -1,7 +1,10 @@
 """The way through: plan -> convert each part -> link -> prove -> quantise -> publish."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+
+from torch import nn
 
 from patcher.bundle.bundle import Bundle
 from patcher.bundle.destinations import Destinations
@@ -10,7 +13,7 @@ from patcher.errors import ExportError, Journal
 from patcher.pipeline.frame import framed
 from patcher.pipeline.part import convert_part
 from patcher.pipeline.proving import Proved, on_request, proved
-from patcher.precision.quantize.choosing import quantize
+from patcher.precision.quantize.choosing import Quantized, quantize
 from patcher.precision.quantize.goals import (
     check_calibration,
     goals,
@@ -18,6 +21,7 @@ from patcher.precision.quantize.goals import (
     quantization_of,
 )
 from patcher.precision.summary import precision_report, with_forms
+from patcher.precision.whole import precise_to_the_end
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
 from patcher.sources.options import Options
@@ -33,6 +37,7 @@ from patcher.verify.requirements import matching
 @dataclass(frozen=True)
 class Export:
     first: Converted  # of the parts
+    module: nn.Module | None  # that is called like the model, if that part is not
     report: Report
 
 
@@ -43,18 +48,17 @@ def convert(
     targets, tolerances = Targets.of(options, with_this_machine=True), options.tolerances
     with framed(subject, options) as (journal, workspace):
         check_calibration(subject, options.quantization)
-        plan = task_named(options.task)(subject, options.state, workspace.folder)
-        journal.add(Report([*notes]) + plan.report)
+        plan = task_named(options.task)(subject, options, workspace.folder)
+        journal.add(notes)
+        plan, parts = _converted(plan, targets, destinations, workspace)
+        journal.add(sum((part.report for part in parts), plan.report))
 
-        parts = []
-        for part in plan.parts():
-            parts.append(convert_part(part, options, targets, destinations, workspace))
-            journal.add(parts[-1].report)
-
+        cases = plan.cases(lambda: Cases.of(parts[0].prepared, parts[0].route))
+        if plan.adds_up_errors:
+            parts = _precise_to_the_end(plan, parts, cases, targets, workspace)
         bundle, first = plan.link([part.graph for part in parts]), parts[0]
-        cases = plan.cases(lambda: Cases.of(first.prepared, first.route))
         wanted = matching(cases.sets, [workspace.here, *targets.devices], tolerances)
-        proof = floats = proved(bundle.write(workspace.folder), wanted, workspace, cases.route)
+        proof = floats = proved(bundle.write(workspace.folder), wanted, workspace, cases.explain)
         journal.add(cases.report + proof.report + targets.absences())
         journal.add(precision_report([part.choice for part in parts], targets.devices))
 
@@ -70,12 +74,40 @@ def convert(
 
         tests = cases.sets[0]
         asked = on_request(tests, bundle.nets, options, targets, must_match=proof is floats)
-        journal.add(proved(proof.files, asked, workspace, cases.route).report)
+        journal.add(proved(proof.files, asked, workspace, cases.explain).report)
 
         if destinations:
             record = record_of(journal.report, bundle, tests.inputs) | plan.described()
-            journal.add(publish(proof.files, proof.digest, record, first.side_files, destinations))
-    return Export(first, replace(journal.report, layers=with_forms(journal.report.layers, bundle)))
+            places = plan.destinations(destinations)
+            journal.add(publish(proof.files, proof.digest, record, first.side_files, places))
+    report = replace(journal.report, layers=with_forms(journal.report.layers, bundle))
+    return Export(first, plan.as_module(), report)
+
+
+def _converted(
+    plan: Plan, targets: Targets, destinations: Destinations, workspace: Workspace
+) -> tuple[Plan, list[Converted]]:
+    try:
+        with Journal() as journal:
+            journal.add(plan.report)
+            parts = []
+            for part in plan.parts():
+                parts.append(convert_part(part, plan.options, targets, destinations, workspace))
+                journal.add(parts[-1].report)
+        return plan, parts
+    except ExportError:
+        if not (plainer := plan.plainer()):
+            raise
+    return _converted(plainer, targets, destinations, workspace)  # retry: with fewer dynamic sizes
+
+
+def _precise_to_the_end(
+    plan: Plan, parts: Sequence[Converted], cases: Cases, targets: Targets, workspace: Workspace
+) -> list[Converted]:
+    own = [part.choice for part in parts], [part.prepared.tests for part in parts]
+    devices, tolerances = targets.devices, plan.options.tolerances
+    choices = precise_to_the_end(*own, plan.link, cases.sets, devices, tolerances, workspace)
+    return [replace(part, choice=choice) for part, choice in zip(parts, choices, strict=True)]
 
 
 def _quantized(
@@ -88,11 +120,23 @@ def _quantized(
 ) -> tuple[Bundle, Proved]:
     """A second round of precision -> link -> prove."""
     data = plan.calibrated(parts, wanted, workspace)
+    devices, pairs = [workspace.here, *targets.devices], [*zip(parts, data.graphs, strict=True)]
+    if not any(data.graphs):
+        raise ExportError([Finding("quantize", "the model has no layer to quantise")])
+
+    def attempt(share: float) -> tuple[Bundle, Proved]:
+        each = replace(wanted, max_loss=wanted.max_loss * share)
+        results = [
+            quantize(x.graph, graph, each, workspace) if graph else Quantized(x.graph, {}, [])
+            for x, graph in pairs
+        ]
+        files = (bundle := plan.link([x.graph for x in results])).write(workspace.folder)
+        proof = proved(files, goals(files, floats.files, results, data, wanted, devices), workspace)
+        return bundle, replace(proof, report=Report([*data.findings]) + proof.report)
+
     with Journal() as journal:
         journal.add(data.findings)
-        pairs = zip(parts, data.graphs, strict=True)
-        results = [quantize(part.graph, graph, wanted, workspace) for part, graph in pairs]
-        files = (bundle := plan.link([x.graph for x in results])).write(workspace.folder)
-        devices = [workspace.here, *targets.devices]
-        proof = proved(files, goals(files, floats.files, results, data, wanted, devices), workspace)
-    return bundle, replace(proof, report=journal.report + proof.report)
+        for share in data.shares[:-1]:
+            with suppress(ExportError):  # retry: the graphs' losses add up, so each may have less
+                return attempt(share)
+        return attempt(data.shares[-1])

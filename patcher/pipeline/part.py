@@ -23,7 +23,7 @@ from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.net.survey import shapes_in
 from patcher.pipeline.proving import require_right_graph
-from patcher.precision.choosing import choose_precision, without_winograd_if_better
+from patcher.precision.choosing import as_glue, choose_precision, without_winograd_if_better
 from patcher.precision.quantize.goals import quantization_of
 from patcher.precision.quantize.preparing import ready_to_quantize
 from patcher.precision.summary import is_costly
@@ -137,9 +137,14 @@ def _converted(
         if part.takes_random_inputs:
             ports = with_input_limits(ports, ready.captured, tests.inputs, options.fp16)
         is_quantized = bool(quantization_of(ready.subject, options.quantization))
-        net = _optimised(built, ports, None if is_quantized else part.in_float, workspace)
+        net = _optimised(
+            built, ports, None if is_quantized and not part.is_glue else part.in_float, workspace
+        )
 
-        choice = choose_precision(net, ports, tests, targets.devices, tolerances, workspace)
+        if part.is_glue:
+            choice = as_glue(net, ports, workspace)
+        else:
+            choice = choose_precision(net, ports, tests, targets.devices, tolerances, workspace)
         on_this_cpu = Matches.on(here, tests, tolerances)
         choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
         graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes

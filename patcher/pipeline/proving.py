@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from patcher.bundle.files import Files
 from patcher.devices.device import Device
-from patcher.diagnose.explaining import explained
+from patcher.diagnose.explaining import Tracer, explained
 from patcher.diagnose.layer_table import layer_records
 from patcher.diagnose.locating import Route
 from patcher.errors import ExportError, Journal
@@ -31,15 +32,13 @@ def proved(
     files: Files,
     requirements: Sequence[Requirement],
     workspace: Workspace,
-    route: Route | None = None,
+    explain: Tracer = lambda evidence, files: evidence.verdict.report,
 ) -> Proved:
     """It raises unless the files meet them all."""
     evidence = prove(files, requirements, workspace)
     with Journal() as journal:
         for each in evidence:
-            journal.add(
-                explained(each, files, workspace.here, route) if route else each.verdict.report
-            )
+            journal.add(explain(each, files))
         journal.add(target_results(evidence))
         journal.stop_at_errors()
     return Proved(files, evidence[0].digest if evidence else "", journal.report)
@@ -76,9 +75,8 @@ def require_right_graph(
             with suppress(ExportError):
                 layers = layer_records(files, here, route.program, tests.inputs[0])
                 journal.add(Report(layers=layers, tolerance=options.tolerances.here))
-        proved(
-            files, matching([tests], [here, *targets.devices], options.tolerances), workspace, route
-        )
+        wanted = matching([tests], [here, *targets.devices], options.tolerances)
+        proved(files, wanted, workspace, partial(explained, route))
         journal.add(fault_findings(files, here, tests.trials[0]))
         journal.stop_at_errors()
     return journal.report

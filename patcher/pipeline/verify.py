@@ -42,7 +42,7 @@ def verify_files(subject: Subject, param: Path, options: Options) -> Report:
     with framed(subject, options) as (journal, workspace):
         here, folder = workspace.here, workspace.folder
         if own := copy_of_manifest(param, folder):
-            plan, files = task_named(own.manifest.method_name)(subject, {}, folder), own
+            plan, files = task_named(own.manifest.method_name)(subject, options, folder), own
             cases = plan.cases(lambda: _cases_with_roles(subject, own.manifest, options))
         else:
             files, cases = foreign_files(subject, param, options, folder)
@@ -62,7 +62,9 @@ def verify_files(subject: Subject, param: Path, options: Options) -> Report:
             *on_request(tests, nets, options, targets),
         ]
         journal.add(
-            cases.report + proved(files, wanted, workspace, route).report + targets.absences()
+            cases.report
+            + proved(files, wanted, workspace, cases.explain).report
+            + targets.absences()
         )
     if others := tuple(target.name for target in asked if not target.takes_ncnn_files):
         checked = check_model(subject, replace(options, target=others))

@@ -30,6 +30,7 @@ from patcher.verify.trials import Trial
 SIMULATION = "a simulation of fp16"
 _MOST_ROUNDS = 6
 _MARGIN = 0.8  # of the tolerance, for layers that are chosen to just meet it
+_GLUE = Reason("it is glue between the networks of a pipeline")
 _NO_WINOGRAD = Finding(
     "winograd",
     "the model amplifies rounding, so its 3x3 convolutions do without Winograd's form",
@@ -69,6 +70,7 @@ def choose_precision(
     devices: Sequence[Device],
     tolerances: Tolerances,
     workspace: Workspace,
+    most_error: float | None = None,
 ) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
     attempts = _Attempts(net, ports, workspace)
@@ -76,6 +78,7 @@ def choose_precision(
     # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
     for each in replace(tests, floats_may_jump=False), tests:
         simulated = prediction(each, tolerances, workspace.here)
+        simulated = replace(simulated, tolerance=most_error or simulated.tolerance)
         requirements = [Matches.on(device, each, tolerances) for device in devices]
         if tolerances.fp16:  # rounded weights alone can tip a choice between near-equal values
             requirements.append(replace(simulated, device=workspace.here))
@@ -84,6 +87,12 @@ def choose_precision(
             break
     written = (files or attempts.files(precision)).manifest.graphs[0]
     return Choice(Graph(net, precision, written), error)
+
+
+def as_glue(net: Net, ports: Ports, workspace: Workspace) -> Choice:
+    """It is cheap, and it holds the sums that run through a whole loop."""
+    precision = search.all_in_fp32(net, Precision(False), _GLUE)
+    return Choice(Graph(net, precision, ports).written(workspace.folder), 0)
 
 
 def _fewest_in_fp32(

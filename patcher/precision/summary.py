@@ -25,7 +25,10 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
     predicted = max(choice.predicted_error for choice in choices)
     for graph, shapes in ((choice.graph, choice.shapes) for choice in choices):
         kept = graph.precision.in_fp32
-        shares.append(share := graph.precision.fp16_share(graph.net, shapes) if shapes else 1)
+        share = graph.precision.fp16_share(graph.net, shapes) if shapes else 1
+        shares.append(
+            share if any(x.weights and is_product(x) for x in graph.net) or not choices[1:] else 1
+        )
         for x in (layer for layer in graph.net if layer.name in kept):
             listed.append(KeptLayer(x.name, x.kind, x.origin.place, kept[x.name].text))
             if kept[x.name].is_unusual:

@@ -196,7 +196,7 @@ class Report:
                 *(f"  {p.name:<{width}}  x{p.count:<4} {p.why}" for p in self.patches),
             ]
         if self.inputs:
-            taken = (f"{blob.name} {blob.shape} {blob.dtype}" for blob in self.inputs)
+            taken = (f"{blob.name} {blob.shape} {blob.dtype}".rstrip() for blob in self.inputs)
             lines += ["Inputs:", *(f"  {line}" for line in (*taken, *self.valid_sizes))]
         lines += profile_lines(self.profile)
         if self.precision and self.ok:

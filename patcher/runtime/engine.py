@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ncnn
@@ -12,6 +13,7 @@ import numpy as np
 
 from patcher.errors import PatcherError, UsageError
 from patcher.runtime.checks import checked_sizes, converted
+from patcher.runtime.host import draw
 from patcher.runtime.interpreter import Sizes, Values
 from patcher.runtime.manifest import COUNT, GUARD, NOISE, Blob, Ports
 from patcher.runtime.stored import Stored
@@ -35,6 +37,7 @@ class Result:
     def fits(self, blob: Blob) -> bool:
         """Whether the `Mat` can be fed to this input as it is."""
         is_alike = blob.batch_axis == self.blob.batch_axis and blob.dtype == "float32"
+        is_alike = is_alike and not blob.range  # which `converted` checks
         return blob.is_opaque or (is_alike and list(self._view().shape) == self.shape)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
@@ -63,20 +66,30 @@ class NcnnEngine:
         """`options` are the `use_...` switches to have on, or None for ncnn's own."""
         if (oldest := ports.oldest_ncnn) and _numbered(ncnn.__version__) < _numbered(oldest):
             raise UsageError(f"{stored.path} needs ncnn {oldest} or later, not {ncnn.__version__}")
-        self.ports, self.net, self._random = ports, ncnn.Net(), random
+        self.ports, self._stored, self._random = ports, stored, random
+        self._threads, self._options = threads, options
+        self.param, _ = stored.path_of(ports.param), stored.path_of(ports.bin)
         self.tables: dict[str, Rows] = {}  # by the blob that takes their rows
-        if options is not None:
-            for option in (*_REDUCED_PRECISION, *options):
-                setattr(self.net.opt, f"use_{option}", option in options)
+
+    @cached_property
+    def net(self) -> Any:
+        net, options = ncnn.Net(), self._options
+        for option in () if options is None else (*_REDUCED_PRECISION, *options):
+            setattr(net.opt, f"use_{option}", option in (options or ()))
         # ncnn ignores this variable, and its threads are many times slower on cores that are busy.
-        if threads := threads or _numbered(os.environ.get("OMP_NUM_THREADS", "") + ",0")[0]:
-            self.net.opt.num_threads = threads
-        self.param, layers = stored.path_of(ports.param), stored.text(ports.param)
-        weights = stored.checked_path(ports.bin)
-        if self.net.load_param_mem(layers.decode(errors="replace")):
+        if threads := self._threads or _numbered(os.environ.get("OMP_NUM_THREADS", "") + ",0")[0]:
+            net.opt.num_threads = threads
+        layers = self._stored.text(self.ports.param)
+        weights = self._stored.checked_path(self.ports.bin)
+        if net.load_param_mem(layers.decode(errors="replace")):
             raise UsageError(f"ncnn could not load {self.param}")
-        if self.net.load_model(str(weights)):
+        if net.load_model(str(weights)):
             raise UsageError(f"ncnn could not load {weights}")
+        return net
+
+    def release(self) -> None:
+        """The next run loads the net again."""
+        vars(self).pop("net", None)
 
     def accepted(self, given: Values) -> tuple[Values, Sizes]:
         pairs = [(blob, given[blob.name]) for blob in self.ports.inputs if blob.name in given]
@@ -89,8 +102,7 @@ class NcnnEngine:
             return None
         shape = blob.shape_at(sizes)
         if blob.role == NOISE:
-            draw = self._random.standard_normal if blob.about == "normal" else self._random.random
-            return draw(shape, np.float32)
+            return draw(self._random, str(blob.about), shape)
         if blob.initial:
             with self.net.create_extractor() as extractor:
                 first = np.array(extractor.extract(blob.initial)[1])

@@ -1,21 +1,22 @@
 """Runs a method's steps. It carries state, draws noise, checks guards and cuts off padding."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, Protocol
 
+import numpy as np
+
 from patcher.errors import UsageError
+from patcher.runtime.checks import sizes_in
+from patcher.runtime.host import FUNCTIONS, Unmet, draw
 from patcher.runtime.manifest import CACHE, COUNT, GUARD, STATE, Blob, Ports
-from patcher.runtime.schedule import Call, Host, Method, Repeat, Step
-from patcher.runtime.texts import Text
+from patcher.runtime.schedule import Call, Either, Host, Method, Operand, Repeat, Step, calls_in
 
 Values = dict[str, Any]
 Sizes = Mapping[str, int]
 
-_HOST_FUNCTIONS: dict[str, Callable[..., tuple]] = {
-    "unread_ids": Text.unread_ids,
-    "extend": lambda text, logits: (text.extend(logits[0]),),
-}
+NOT_EMPTY = "no graph has to make something of an empty tensor, which ncnn cannot hold"
 
 
 class Engine(Protocol):
@@ -35,9 +36,22 @@ class Engine(Protocol):
 class Interpreter:
     """State lasts as long as it does. If it `is_raw`, guards and padding are left as they come."""
 
-    def __init__(self, engines: Mapping[str, Engine], is_raw: bool = False) -> None:
+    def __init__(
+        self,
+        engines: Mapping[str, Engine],
+        is_raw: bool = False,
+        random: np.random.Generator | None = None,
+        tokenize: Callable[..., Any] | None = None,
+    ) -> None:
         self._engines, self._is_raw = engines, is_raw
+        self._random = random = random or np.random.default_rng()
         self._carried: Values = {}  # by the input's name
+        self._functions: dict[str, Any] = FUNCTIONS | {
+            "draw": lambda *given: draw(random, given[-1], given[:-1]),
+            "tokenize": tokenize,
+        }
+        self._steps_run = self._depth = 0
+        self.release: Callable[[set[str]], None] | None = None  # told of the graphs still needed
 
     def run(self, method: Method, given: Values) -> Values:
         deque(self.rounds(method.steps, values := dict(given)), maxlen=0)
@@ -45,18 +59,35 @@ class Interpreter:
 
     def rounds(self, steps: list[Step], values: Values) -> Iterator[None]:
         """It adds to `values`, and pauses after each round of a loop."""
-        for step in steps:
+        for place, step in enumerate(steps):
+            self._steps_run += 1
             match step:
-                case Call(graph):
+                case Call(graph, None):
                     values |= self._call(self._engines[graph], values)
-                case Host(function, takes, gives, constants):
-                    made = _HOST_FUNCTIONS[function](*(values[x] for x in takes), *constants)
-                    values.update(zip(gives, made, strict=True))
-                case Repeat(body, until):
-                    values[until] = False
-                    while not values[until]:
-                        yield from self.rounds(body, values)
-                        yield
+                case Call(graph, list(takes), list(gives)):
+                    results = self.call(graph, [_value(x, values) for x in takes])
+                    values.update(zip(gives, results, strict=True))
+                case Host():
+                    values.update(zip(step.gives, self._host(step, values), strict=True))
+                case Repeat():
+                    yield from self._repeat(step, values)
+                case Either(paths):
+                    values |= self._either(paths, values)
+            if self.release and not self._depth:
+                self.release({call.graph for call in calls_in(steps[place + 1 :])})
+
+    def call(self, graph: str, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The graph's own outputs, for its own inputs."""
+        ports = (engine := self._engines[graph]).ports
+        takes, gives = ([x for x in each if not x.role] for each in (ports.inputs, ports.outputs))
+        shapes = [(blob, np.shape(x)) for blob, x in zip(takes, inputs, strict=True)]
+        if any(0 in shape for _, shape in shapes):
+            results = [np.zeros(x.shape_at(sizes_in(ports, shapes)), x.model_dtype) for x in gives]
+            if any(x.size for x in results):
+                raise Unmet(NOT_EMPTY)
+            return results
+        made = self._call(engine, {blob.name: x for blob, x in zip(takes, inputs, strict=True)})
+        return [made[blob.name] for blob in gives]
 
     def inputs_of(self, engine: Engine, values: Values) -> tuple[Values, Sizes]:
         """All the inputs of the graph's next call, in its order."""
@@ -78,12 +109,60 @@ class Interpreter:
             return results
         for guard in outputs:
             if guard.role == GUARD and results[guard.name].any():
-                raise UsageError(f"the files assume that {guard.about}\nThese inputs break that.")
+                raise Unmet(str(guard.about))
         for blob in engine.ports.inputs:
             if blob.role in (STATE, CACHE):
                 self._carried[blob.name] = results[str(blob.about)]
-        for count in (blob for blob in outputs if blob.role == COUNT):
-            name = next(blob.name for blob in outputs if blob.blob == count.about)
-            real = tuple(slice(round(size)) for size in results[count.name].tolist())
+        for size in (blob for blob in outputs if blob.role == COUNT):
+            name = next(blob.name for blob in outputs if blob.blob == size.about)
+            real = tuple(slice(round(length)) for length in results[size.name].tolist())
             results[name] = results[name][real]
         return results
+
+    def _host(self, step: Host, values: Values) -> tuple[Any, ...]:
+        operands = [as_array(_value(x, values)) for x in step.takes]
+        try:
+            made = self._functions[step.function](*operands, *step.constants)
+        except (IndexError, ValueError) as error:
+            raise UsageError(f"these inputs fail at a step `{step.function}`: {error}") from error
+        return made if isinstance(made, tuple) else (made,)
+
+    def _repeat(self, loop: Repeat, values: Values) -> Iterator[None]:
+        carried, gathered = loop.carried or {}, loop.gathered or {}
+        values |= {name: _value(first, values) for name, (first, _) in carried.items()}
+        values |= {name: [] for name in gathered}
+        self._depth += 1
+        try:
+            for number in count() if loop.until else range(_value(loop.times, values)):
+                values |= {name: values[rows][number] for name, rows in (loop.table or {}).items()}
+                values |= {loop.index: number} if loop.index else {}
+                yield from self.rounds(loop.steps, values)
+                for name, items in gathered.items():
+                    values[name] += [as_array(values[item]) for item in items]
+                values |= {name: _value(later, values) for name, (_, later) in carried.items()}
+                yield
+                if loop.until and values[loop.until]:
+                    break
+        finally:
+            self._depth -= 1
+
+    def _either(self, paths: list[list[Step]], given: Values) -> Values:
+        """If none holds, the error is that of the path that got the farthest."""
+        failures, noise = [], self._random.bit_generator.state
+        for path in paths:
+            self._random.bit_generator.state, start = noise, self._steps_run
+            try:
+                return self.run(Method([], [], path), given)
+            except Unmet as error:
+                failures.append((self._steps_run - start, error))
+        raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def as_array(value: Any) -> Any:
+    """A graph's result in the model's dtype. Any other value stays as it is."""
+    blob = getattr(value, "blob", None)
+    return np.asarray(value).astype(blob.model_dtype, copy=False) if blob else value
+
+
+def _value(operand: Operand, values: Values) -> Any:
+    return values[operand] if isinstance(operand, str) else operand

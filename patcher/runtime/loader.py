@@ -10,8 +10,9 @@ import numpy as np
 from patcher.errors import UsageError
 from patcher.runtime.engine import NcnnEngine
 from patcher.runtime.generation import Generator
-from patcher.runtime.manifest import SUFFIX, Manifest
+from patcher.runtime.manifest import CONSTANTS, SUFFIX, Manifest
 from patcher.runtime.model import Loaded, NcnnModel
+from patcher.runtime.pipelines import Pipeline
 from patcher.runtime.schedule import FORWARD, GENERATE
 from patcher.runtime.stored import Stored
 from patcher.runtime.tables import Rows
@@ -25,11 +26,13 @@ def load(
     precision: str = "fp32",
     *,
     seed: int | None = None,
+    lazy: bool = False,
 ) -> Any:
     """Opens `STEM.patcher.json`, which may also be named by its stem or by `STEM.ncnn.param`.
 
     `precision="default"` leaves ncnn's own options on, so that an ARM CPU computes in fp16.
-    `seed` makes a model's noise repeatable.
+    `seed` makes a model's noise repeatable. With `lazy`, each of a pipeline's graphs is loaded when
+    a call needs it, and freed after its last use.
     """
     if precision not in ("fp32", "default"):
         raise UsageError(f'precision must be "fp32" or "default", not {precision!r}')
@@ -39,19 +42,25 @@ def load(
         stored = Stored(Manifest.read(manifest), manifest)
         if (param := stored.path_of(stored.manifest.param)) != Path(name):
             raise UsageError(f"{manifest} is the manifest of {param}, and not of {name}")
-    return open_files(manifest, threads, () if precision == "fp32" else None, seed)
+    return open_files(manifest, threads, () if precision == "fp32" else None, seed, lazy)
 
 
 def open_files(
-    path: Path, threads: int | None, options: Sequence[str] | None, seed: int | None = None
+    path: Path,
+    threads: int | None,
+    options: Sequence[str] | None,
+    seed: int | None = None,
+    lazy: bool = False,
 ) -> Any:
     stored, random = Stored(manifest := Manifest.read(path), path), np.random.default_rng(seed)
     engines = {x.name: NcnnEngine(x, stored, threads, options, random) for x in manifest.graphs}
     tables: dict[tuple[str, int], Rows] = {}  # graphs that share one read it once
     for engine in engines.values():
+        _ = lazy or engine.net
         for table in (blob.table for blob in engine.ports.inputs if blob.table):
             if (place := (table.bin, table.offset)) not in tables:
                 tables[place] = Rows(table, stored.path_of(table.bin))
             engine.tables[table.blob] = tables[place]
-    assets = {key: stored.text(name) for key, name in manifest.assets.items()}
-    return _CALLERS[manifest.method_name](Loaded(manifest, engines, assets, random))
+    assets = {key: stored.text(name) for key, name in manifest.assets.items() if key != CONSTANTS}
+    loaded = Loaded(manifest, engines, assets, random, stored.constants(), lazy)
+    return (Pipeline if manifest.is_pipeline else _CALLERS[manifest.method_name])(loaded)

@@ -10,13 +10,14 @@ from patcher.errors import UsageError
 from patcher.runtime.formulas import evaluate_formula
 from patcher.runtime.migration import migrated
 from patcher.runtime.pictures import Picture
-from patcher.runtime.schedule import FORWARD, Call, Method, first_call, step_from
+from patcher.runtime.schedule import FORWARD, Call, Method, calls_in, method_from
 from patcher.runtime.tables import Table
 
 FORMAT = 3
 STATE, NOISE, GUARD, COUNT = "state", "noise", "guard", "count"
 CACHE, ENCODED, LENGTH, POSITIONS = "cache", "encoded", "length", "positions"  # of a decoder
 SUFFIX = ".patcher.json"
+CONSTANTS = "constants"  # the asset that holds a pipeline's tables
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
 
@@ -83,6 +84,7 @@ class Manifest:
     methods: dict[str, Method]
     assets: dict[str, str] = field(default_factory=dict)  # further files, such as a tokenizer
     generation: dict[str, Any] | None = None  # the settings of the method `generate`
+    constants: dict[str, dict[str, Any]] | None = None  # each with its offset, shape and dtype
     picture: Picture | None = None
     labels: list[str] | None = None  # of the classes, by number
     fp16: bool = False
@@ -103,9 +105,13 @@ class Manifest:
         return next(iter(self.methods))
 
     @property
+    def is_pipeline(self) -> bool:
+        return self.methods[self.method_name].arguments is not None
+
+    @property
     def first_called(self) -> Ports:
         """The graph that takes the user's input."""
-        call = first_call(self.methods[self.method_name].steps)
+        call = next(calls_in(self.methods[self.method_name].steps))
         return next(graph for graph in self.graphs if graph.name == call.graph)
 
     @property
@@ -152,10 +158,7 @@ def _manifest(content: dict[str, Any]) -> Manifest:
         return _made(Ports, stored, **{x: [*map(blob, stored[x])] for x in ("inputs", "outputs")})
 
     graphs = [*map(ports, (content, *content.get("graphs", ())))]
-    methods = {
-        name: _made(Method, method, steps=[*map(step_from, method["steps"])])
-        for name, method in content["methods"].items()
-    }
+    methods = {name: method_from(method) for name, method in content["methods"].items()}
     picture = _made(Picture, content["picture"]) if "picture" in content else None
     return _made(Manifest, content, graphs=graphs, methods=methods, picture=picture)
 

@@ -20,6 +20,8 @@ class Loaded:
     engines: Mapping[str, Any]
     assets: Mapping[str, bytes]
     random: np.random.Generator
+    constants: Mapping[str, np.ndarray]
+    is_lazy: bool  # a graph is in memory only while a call still needs it
 
 
 class NcnnModel:

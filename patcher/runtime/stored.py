@@ -10,7 +10,7 @@ import numpy as np
 
 from patcher.errors import UsageError
 from patcher.runtime.digests import digest, plain_text
-from patcher.runtime.manifest import SUFFIX, Manifest
+from patcher.runtime.manifest import CONSTANTS, SUFFIX, Manifest
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,15 @@ class Stored:
         with self._reading(name) as path:
             self._check(name, np.memmap(path, mode="r") if path.stat().st_size else b"")
         return path
+
+    def constants(self) -> dict[str, np.ndarray]:
+        if not (places := self.manifest.constants):
+            return {}
+        content = self.checked_path(self.manifest.assets[CONSTANTS]).read_bytes()
+        return {
+            name: np.ndarray(x["shape"], x["dtype"], content, x["offset"])
+            for name, x in places.items()
+        }
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

@@ -8,6 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from patcher.errors import UsageError, needs_extra, summarize
 
 Messages = Sequence[Mapping[str, str]]
@@ -43,6 +45,19 @@ class Tokenizer:
         if not isinstance(text, str):
             raise UsageError("this model has no chat template, so its prompt must be a string")
         return self._own.encode(text).ids
+
+    def batch_of_one(
+        self, text: str, adds_ends: bool, truncation: Any, padding: Any
+    ) -> tuple[np.ndarray, ...]:
+        """The ids, their mask and their types. The settings are the tokenizers library's."""
+        own = self._own
+        own.enable_truncation(**truncation) if truncation else own.no_truncation()
+        own.enable_padding(**padding) if padding else own.no_padding()
+        own.encode_special_tokens = True  # so that a text cannot spell a control token
+        found = own.encode(text, add_special_tokens=adds_ends)
+        return tuple(
+            np.array([x], np.int64) for x in (found.ids, found.attention_mask, found.type_ids)
+        )
 
     def pieces(self, ids: Iterable[int]) -> Iterator[str]:
         """The text as it comes. A character that spans several tokens comes whole."""

@@ -25,25 +25,24 @@ class Call:
 class Arguments:
     """The form of one example call. Whatever in it is not a tensor stays as it was given."""
 
-    def __init__(self, function: Any, example: Any) -> None:
-        self._signature = signature_of(function)
-        args, kwargs = self._as_call(example)
+    def __init__(self, function: Any, example: Any, kinds: Any = Tensor) -> None:
+        """`kinds` are the types that count as tensors."""
+        self._signature, self._kinds = signature_of(function), kinds
+        args, kwargs = as_call(self._signature, example)
         order = {name: place for place, name in enumerate(self._signature.parameters)}
         kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
-        self._structure = Structure((args, kwargs))
+        self._structure = Structure((args, kwargs), kinds=kinds)
         self.names = list(self._by_name(args, kwargs))
-        if not self.names:
-            kind = type(example).__name__
-            raise UsageError(
-                f"the inputs hold no tensor (got {kind}); give a tensor, tuple or dict"
-            )
 
-    def call(self, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def call(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self._structure.fill(tensors)
 
     def of_example(self, example: Any) -> list[Tensor]:
-        args, kwargs = self._as_call(example)
+        args, kwargs = as_call(self._signature, example)
         return self.of_call(args, kwargs)
+
+    def by_name(self, example: Any) -> dict[str, Any]:
+        return self._by_name(*as_call(self._signature, example))
 
     def of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         if not kwargs and len(args) == len(self.names) and all(isinstance(x, Tensor) for x in args):
@@ -52,22 +51,6 @@ class Arguments:
         if set(given) != set(self.names):
             raise UsageError(f"expected the tensors {self.names}, got {list(given)}")
         return [given[name] for name in self.names]
-
-    def _as_call(self, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if isinstance(example, Call):
-            return example.args, example.kwargs
-        if isinstance(example, tuple | list):
-            return tuple(example), {}
-        if isinstance(example, Mapping) and self._are_keywords(example):
-            return (), dict(example)
-        return (example,), {}
-
-    def _are_keywords(self, example: Mapping[Any, Any]) -> bool:
-        """A mapping may also be the one argument of `forward(self, batch)`."""
-        if _binds(self._signature, (), example):
-            return True
-        names_a_parameter = any(key in self._signature.parameters for key in example)
-        return names_a_parameter or not _binds(self._signature, (example,), {})
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         try:
@@ -78,7 +61,25 @@ class Arguments:
         for name, parameter in self._signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 bound.update(bound.pop(name, {}))
-        return dict(named_tensors(dict(bound)))
+        return dict(named_tensors(dict(bound), "", self._kinds))
+
+
+def as_call(signature: inspect.Signature, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Call):
+        return example.args, example.kwargs
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    if isinstance(example, Mapping) and _are_keywords(signature, example):
+        return (), dict(example)
+    return (example,), {}
+
+
+def _are_keywords(signature: inspect.Signature, example: Mapping[Any, Any]) -> bool:
+    """A mapping may also be the one argument of `forward(self, batch)`."""
+    if _binds(signature, (), example):
+        return True
+    names_a_parameter = any(key in signature.parameters for key in example)
+    return names_a_parameter or not _binds(signature, (example,), {})
 
 
 def signature_of(function: Any) -> inspect.Signature:

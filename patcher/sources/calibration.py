@@ -52,7 +52,7 @@ class Calibration:
         arguments = self._subject.arguments
         for number, example in enumerate(examples, 1):
             try:
-                tensors = arguments.of_example(_with_tensors(example))
+                tensors = arguments.of_example(with_tensors(example))
             except UsageError as error:
                 raise UsageError(f"calibration sample {number}: {error}") from None
             yield dict(zip(arguments.names, tensors, strict=True))
@@ -132,9 +132,9 @@ def is_causal(model: Any) -> bool:
     return getattr(model, "can_generate", lambda: False)() and not model.config.is_encoder_decoder
 
 
-def _with_tensors(example: Any) -> Any:
+def with_tensors(example: Any) -> Any:
     if isinstance(example, Mapping):
-        return {key: _with_tensors(value) for key, value in example.items()}
+        return {key: with_tensors(value) for key, value in example.items()}
     if type(example) in (tuple, list):
-        return type(example)(map(_with_tensors, example))
+        return type(example)(map(with_tensors, example))
     return torch.from_numpy(example) if isinstance(example, np.ndarray) else example

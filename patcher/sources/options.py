@@ -13,6 +13,8 @@ from patcher.errors import UsageError
 from patcher.sources.inputshape import SizeLimits
 from patcher.sources.spec import CaptureOptions, Normalization, Quantization, Tolerances
 
+PIPELINE = "pipeline"
+
 
 def names_in(given: str | Iterable[str]) -> tuple[str, ...]:
     items = [given] if isinstance(given, str) else given
@@ -43,6 +45,25 @@ def _state(given: Any) -> Mapping[str, str]:
     return pairs
 
 
+def _choices(given: Any) -> Mapping[str, list[Any]]:
+    """The command line gives NAME=A,B,C."""
+
+    def values(listed: Any) -> list[Any]:
+        items = [*map(_literal, names_in(listed))] if isinstance(listed, str) else listed
+        items = [*items] if isinstance(items, list | tuple | range) else []
+        if not items or not all(
+            isinstance(x, bool | int | float | str | None) and x != "" for x in items
+        ):
+            raise UsageError(
+                f"choices takes lists of plain values, as in steps=4,8, not {listed!r:.60}"
+            )
+        return items
+
+    if not isinstance(pairs := _pairs(given), Mapping):
+        raise UsageError(f"choices must map arguments to lists of values, not {given!r:.60}")
+    return {name: values(listed) for name, listed in pairs.items()}
+
+
 @dataclass(frozen=True)
 class Kind:
     on_command_line: Any
@@ -62,6 +83,7 @@ _NUMBERS = Kind(str, (list, str, float, int), "numbers")
 _NAMES = Kind(list[str], (str, list), "a name or a list of names", names_in)
 _PAIRS = Kind(list[str], (dict,), "a table", _pairs)
 _STATE = Kind(list[str], (dict,), "a table", _state)
+_CHOICES = Kind(list[str], (dict,), "a table", _choices)
 _SETTINGS = Kind(
     list[str], (dict,), "a table", lambda x: {k: _literal(v) for k, v in _pairs(x).items()}
 )
@@ -77,7 +99,8 @@ class Options:
     output: Path | None = _option(_PATH, "DIR", "By default, beside the model file.", short="-o")
     onnx: bool = _option(_SWITCH, "", "Also write the patched model as ONNX.", False)
     cpp: bool = _option(_SWITCH, "", "Also write a C++ header and a program.", False)
-    task: str | None = _option(_TEXT, "generate", "Export a language or speech model with a cache.")
+    task: str | None = _option(_TEXT, "generate|pipeline", "A model with a cache, or any function.")
+    choices: Mapping[str, list[Any]] = _option(_CHOICES, "ARG=A,B", "Such as steps=4,8,32.", {})
     generation: Mapping[str, Any] = _option(_SETTINGS, "KEY=VALUE", "Such as num_beams=1.", {})
     state: Mapping[str, str] = _option(_STATE, "IN=OUT", "That output is the next input.", {})
     until: tuple[str, ...] = _option(_NAMES, "MODULE", "End the model at these submodules.", ())
@@ -116,7 +139,9 @@ class Options:
             raise UsageError(f"max_count must be a whole number above 0, not {self.max_count!r}")
         if self.repeat and self.repeat < 2:
             raise UsageError(f"repeat must be 0, or a number of runs from 2 on, not {self.repeat}")
-        if self.generation and not self.task:
+        if self.choices and self.task != PIPELINE:
+            raise UsageError("choices has no effect without task=pipeline")
+        if self.generation and self.task in (None, PIPELINE):
             raise UsageError("generation has no effect without task=generate")
         _ = self.quantization, self.normalization  # which check their own
 

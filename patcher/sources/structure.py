@@ -18,9 +18,13 @@ Rebuild = Callable[[Iterator[Tensor]], Any]
 
 
 class Structure:
-    """The shape of a value made of tuples, lists, mappings and dataclasses. Holds no tensor."""
+    """The shape of a value made of tuples, lists, mappings and dataclasses. Holds no tensor.
 
-    def __init__(self, value: Any, keep_objects: bool = True) -> None:
+    `kinds` are the types that count as tensors.
+    """
+
+    def __init__(self, value: Any, keep_objects: bool = True, kinds: Any = Tensor) -> None:
+        self._kinds = kinds
         self.names: list[str] = []
         self.objects: dict[str, str] = {}  # the type of each leaf that hides values
         self._keep_objects = keep_objects
@@ -30,7 +34,7 @@ class Structure:
         return self._rebuild(iter(tensors))
 
     def _describe(self, value: Any, name: str) -> Rebuild:
-        if isinstance(value, Tensor):
+        if isinstance(value, self._kinds):
             self.names.append(name)
             return next
         if opened := _open(value):
@@ -44,16 +48,16 @@ class Structure:
         return lambda _: value
 
 
-def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+def named_tensors(value: Any, name: str = "", kinds: Any = Tensor) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, kinds):
         yield name, value
     elif opened := _open(value):
         for key, item in opened[0]:
-            yield from named_tensors(item, _join(name, key))
+            yield from named_tensors(item, _join(name, key), kinds)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
+def tensors_in(value: Any, kinds: Any = Tensor) -> list[Any]:
+    return [tensor for _, tensor in named_tensors(value, "", kinds)]
 
 
 def _hides_values(value: Any, depth: int) -> bool:

@@ -43,6 +43,9 @@ class Subject:
     Sizes that differ between the first two stay dynamic.
     """
 
+    needs_tensors = True
+    compared: int | None = 2  # how many examples say which sizes are dynamic
+
     def __init__(
         self,
         model: Any,
@@ -74,9 +77,14 @@ class Subject:
         self.normalization = Normalization()
         self.optional: Sequence[str] = ()
         self.arguments = Arguments(model, inputs)
+        if self.needs_tensors and not self.arguments.names:
+            kind = type(inputs).__name__
+            raise UsageError(
+                f"the inputs hold no tensor (got {kind}); give a tensor, tuple or dict"
+            )
         given = [example for example in (inputs, inputs2, *more) if example is not None]
         first, *others = (
-            [_on_cpu(x, keep_dtypes) for x in self.arguments.of_example(each)] for each in given
+            [on_cpu(x, keep_dtypes) for x in self.arguments.of_example(each)] for each in given
         )
         others.sort(key=lambda other: shapes_of(other) == shapes_of(first))
         self.examples = [first, *others]
@@ -134,9 +142,9 @@ class Subject:
     def dynamic_axes(self) -> list[tuple[int, int]]:
         return [
             (index, axis)
-            for index, tensors in enumerate(zip(*self.examples[:2], strict=True))
+            for index, tensors in enumerate(zip(*self.examples[: self.compared], strict=True))
             for axis in range(tensors[0].ndim)
-            if tensors[0].shape[axis] != tensors[-1].shape[axis]
+            if len({x.shape[axis] for x in tensors}) > 1
         ]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
@@ -177,7 +185,7 @@ def shapes_of(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors]
 
 
-def _on_cpu(tensor: Tensor, keep_dtype: bool) -> Tensor:
+def on_cpu(tensor: Tensor, keep_dtype: bool) -> Tensor:
     if tensor.is_meta or tensor.layout != torch.strided:
         raise UsageError("example inputs must be dense tensors that hold values")
     dtype = torch.float32 if tensor.dtype in HALF_PRECISION and not keep_dtype else tensor.dtype

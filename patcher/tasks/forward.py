@@ -18,7 +18,7 @@ from patcher.verify.proof import Workspace
 
 class Forward(Plan):
     def parts(self) -> list[Part]:
-        return [Part(FORWARD, self.subject, self.state)]
+        return [Part(FORWARD, self.subject, self.options.state)]
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:
         return Bundle(graphs, graphs[0].ports.as_method)

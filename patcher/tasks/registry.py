@@ -5,17 +5,18 @@ from pathlib import Path
 from patcher.bundle.destinations import CPP_FILES, ONNX, Destinations, plan_files
 from patcher.errors import UsageError
 from patcher.runtime.schedule import FORWARD, GENERATE
-from patcher.sources.options import Options
+from patcher.sources.options import PIPELINE, Options
 from patcher.tasks.forward import Forward
 from patcher.tasks.generate.plan import Generate
+from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Plan
 
-_TASKS: dict[str, type[Plan]] = {FORWARD: Forward, GENERATE: Generate}
+_TASKS: dict[str, type[Plan]] = {FORWARD: Forward, GENERATE: Generate, PIPELINE: Pipelines}
 
 
 def task_named(name: str | None) -> type[Plan]:
     if (task := _TASKS.get(str(name or FORWARD))) is None:
-        raise UsageError(f'task must be "{GENERATE}", or left out, not {name!r}')
+        raise UsageError(f'task must be "{GENERATE}" or "{PIPELINE}", or left out, not {name!r}')
     return task
 
 
@@ -24,9 +25,11 @@ def destinations_for(
 ) -> Destinations:
     """`given` has the paths that the user chose, and `keep` is the model's own file."""
     task, onnx = task_named(options.task), {ONNX: ".patched.onnx"} if options.onnx else {}
-    unusual = (given.keys() | onnx.keys()) - {"ncnnparam", "ncnnbin", "ptpath"}
+    unusual = (given.keys() | onnx.keys()) - {*task.movable_files, "ptpath"}
     if unusual and not task.has_side_files:
-        raise UsageError(f"task={options.task} writes only ncnn's files, and no {min(unusual)}")
+        raise UsageError(
+            f"task={options.task} writes only ncnn's files, and takes no {min(unusual)}"
+        )
     further = {**onnx, **task.further_files, **(CPP_FILES if options.cpp else {})}
     files = plan_files(stem, further, given, keep)
     return {k: x for k, x in files.items() if task.has_side_files or k not in ("ncnnpy", "ptpath")}

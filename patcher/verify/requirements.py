@@ -78,7 +78,7 @@ class Steady(Requirement):
         return [Steady(device, tests, tolerance, times, must_match) for device in devices if times]
 
     def cases(self) -> Sequence[Trial]:
-        example, *others = self.tests.trials
+        example, others = self.tests.trials[0], self.tests.trials[1:] or self.tests.trials
         return [x for turn in range(self.times) for x in (example, others[turn % len(others)])][:-1]
 
     def judge(self, results: Results) -> Verdict:
@@ -123,9 +123,9 @@ class Timed(Requirement):
 def matching(
     sets: Sequence[TestSet], devices: Sequence[Device], tolerances: Tolerances
 ) -> list[Matches]:
-    """The first set runs on every device, and the others on the first."""
-    first, *others = sets
-    pairs = [*((device, first) for device in devices), *((devices[0], x) for x in others)]
+    """A run of calls is made only on the first device."""
+    pairs = [(device, x) for device in devices for x in sets if x is sets[0] or not x.is_run]
+    pairs += [(devices[0], x) for x in sets[1:] if x.is_run]
     return [Matches.on(device, tests, tolerances) for device, tests in pairs]
 
 

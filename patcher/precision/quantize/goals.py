@@ -29,11 +29,12 @@ _NOISIER_THAN_ITS_FILE = 2  # in power
 class Calibrated:
     """What a task makes of the calibration data."""
 
-    graphs: Sequence[FloatGraph]
+    graphs: Sequence[FloatGraph | None]  # None for one that stays in float
     held_out: Sequence[Path]  # cases of the whole bundle
     quality: Callable[[Iterable[Path], Iterable[Arrays], Iterable[Arrays], float], Quality]
     findings: Sequence[Finding]
     lead_in: Sequence[Path] = ()  # which run first, to build up the state
+    shares: Sequence[float] = (1,)  # of the loss that is allowed, which each graph gets in turn
 
 
 def check_calibration(subject: Subject, wanted: Quantization | None) -> None:

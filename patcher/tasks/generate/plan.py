@@ -1,6 +1,6 @@
 """The task `generate`: a decoder in a loop, after an encoder if the model has one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from patcher.precision.quantize.goals import Calibrated
 from patcher.report.progress import step
 from patcher.report.summary import Report
 from patcher.runtime.schedule import GENERATE
+from patcher.shapes.examples import Shapes, subject_for
 from patcher.sources.hubs import with_prompt
+from patcher.sources.options import Options
+from patcher.sources.source import Source
 from patcher.sources.spec import Quantization
 from patcher.sources.subject import Subject
 from patcher.tasks.generate.assets import save_features, save_tokenizer
@@ -28,17 +31,20 @@ _ENCODER_FILES = {"encoderparam": "_encoder.ncnn.param", "encoderbin": "_encoder
 
 class Generate(Plan):
     further_files, has_side_files = _ENCODER_FILES | _ASSETS, False
-    with_inputs = staticmethod(with_prompt)
 
-    def __init__(self, subject: Subject, state: Mapping[str, str], scratch: Path) -> None:
-        if state:
+    def __init__(self, subject: Subject, options: Options, scratch: Path) -> None:
+        if options.state:
             raise UsageError("task=generate finds the model's state itself; leave `state` out")
-        super().__init__(subject, state, scratch)
+        super().__init__(subject, options, scratch)
         self._task = task = Generating(subject)
         paths = {key: scratch / f"model{suffix}" for key, suffix in _ASSETS.items()}
         self._text, notes = save_tokenizer(task.model, paths["tokenizer"])
         self.report = Report(task.findings + notes + save_features(task.model, paths["features"]))
         self._assets = {key: path for key, path in paths.items() if path.exists()}
+
+    @staticmethod
+    def subject_of(source: Source, options: Options, shapes: Shapes, shapes2: Shapes) -> Subject:
+        return subject_for(with_prompt(source), shapes, shapes2)
 
     def parts(self) -> list[Part]:
         return self._task.parts()

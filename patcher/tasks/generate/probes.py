@@ -33,7 +33,7 @@ class _InTorch(Generator):
     def __init__(self, described: dict[str, Any], decoder: Decoder, source: Blob) -> None:
         ports = Ports(FORWARD, "", "", [source], [])
         manifest = Manifest([ports], ports.as_method, generation=described)
-        super().__init__(Loaded(manifest, {}, {}, np.random.default_rng(0)))
+        super().__init__(Loaded(manifest, {}, {}, np.random.default_rng(0), {}, False))
         self._decoder, self.seen = decoder, list[np.ndarray]()
 
     def _rounds(self, text: Text, source: Any) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Records one way through a whole pipeline, with the work that the host does between graphs."""

@@ -1,0 +1,1 @@
+"""Cuts the recorded paths of a pipeline into graphs, and a schedule that runs them."""

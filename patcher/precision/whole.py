@@ -1,0 +1,82 @@
+"""Chooses the graphs' precision for the error at the end of a schedule, where they add up."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from patcher.bundle.bundle import Bundle, Graph
+from patcher.devices.device import Device
+from patcher.net.precision import Precision, Reason
+from patcher.precision.choosing import Choice, choose_precision, failing_trial, prediction
+from patcher.precision.search import all_in_fp32
+from patcher.precision.simulation import simulate_fp16
+from patcher.report.progress import step
+from patcher.sources.spec import Tolerances
+from patcher.verify.proof import Workspace
+from patcher.verify.requirements import Matches
+from patcher.verify.test_set import TestSet
+
+# Of the tolerance. A loop magnifies rounding more on some inputs than on others.
+_MARGIN = 0.6
+_MOST_EXCESS = 16
+_ADDS_UP = Reason("the error at the end of the pipeline is too large without it", is_measured=True)
+
+
+def precise_to_the_end(
+    choices: Sequence[Choice],
+    own_tests: Sequence[TestSet],
+    link: Callable[[Sequence[Graph]], Bundle],
+    sets: Sequence[TestSet],
+    devices: Sequence[Device],
+    tolerances: Tolerances,
+    workspace: Workspace,
+) -> list[Choice]:
+    """`own_tests` are those of each graph. If nothing passes, the proof reports the last try."""
+
+    def excess(choices: Sequence[Choice]) -> tuple[float, float]:
+        """By what factor the error is too large, or 0, and the predicted error."""
+        step("Predicting the error in fp16 at the end of the pipeline")
+        graphs, folder = [choice.graph for choice in choices], workspace.folder
+        simulated = link([_simulated(graph).written(folder) for graph in graphs]).write(folder)
+        wanted = [prediction(tests, tolerances, workspace.here) for tests in sets]
+        pairs = [(simulated, replace(x, tolerance=x.tolerance * _MARGIN)) for x in wanted]
+        files, errors = link(graphs).write(folder), []
+        pairs += [(files, Matches.on(device, x, tolerances)) for device in devices for x in sets]
+        for tried, asked in pairs:
+            failing, error = failing_trial(tried, asked, workspace)
+            errors.append(error)
+            if failing:
+                return min(max(error / asked.tolerance, 1.5), _MOST_EXCESS), max(errors)
+        return 0, max(errors[: len(sets)])
+
+    def tighter(factor: float) -> Iterator[list[Choice]]:
+        yield [
+            _within(x, tests, x.predicted_error / factor)
+            for x, tests in zip(choices, own_tests, strict=True)
+        ]
+        for rounds_weights in (True, False) if tolerances.fp16 else (False,):
+            yield [_in_fp32(x, replace(_ADDS_UP, rounds_weights=rounds_weights)) for x in choices]
+
+    def _within(choice: Choice, tests: TestSet, error: float) -> Choice:
+        if not error:
+            return choice
+        graph = choice.graph
+        new = choose_precision(graph.net, graph.ports, tests, [], tolerances, workspace, error)
+        return replace(choice, graph=new.graph)
+
+    def _in_fp32(choice: Choice, why: Reason) -> Choice:
+        graph = choice.graph
+        exact = replace(graph, precision=all_in_fp32(graph.net, graph.precision, why))
+        return replace(choice, graph=exact.written(workspace.folder))
+
+    best, (factor, error) = [*choices], excess(choices)
+    for best in tighter(factor) if factor else ():
+        if not (found := excess(best))[0]:
+            break
+    error = found[1] if factor else error
+    return [replace(choice, predicted_error=error) for choice in best]
+
+
+def _simulated(graph: Graph) -> Graph:
+    return Graph(
+        simulate_fp16(graph.precision.applied_to(graph.net)), Precision(False), graph.ports
+    )

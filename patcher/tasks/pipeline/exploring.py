@@ -1,0 +1,282 @@
+"""Records paths until the schedule gives the model's answer on every case that it takes.
+
+A case that breaks what every path assumes gets a path of its own, where that can serve other
+inputs too. Paths share their graphs, so each costs only a list of steps.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from patcher.capture.pipelines.drawing import Seeded
+from patcher.capture.pipelines.path import Path, Request, record_path
+from patcher.errors import ExportError, PatcherError, summarize
+from patcher.graph.host_calls import Claim
+from patcher.interface.preparing import output_names, result_findings
+from patcher.partition.partition import Partition, partition
+from patcher.partition.tape import Constants, Tape, tape_of
+from patcher.report.findings import Finding, Origin, has_errors
+from patcher.report.progress import step
+from patcher.runtime.host import Unmet
+from patcher.runtime.interpreter import NOT_EMPTY
+from patcher.runtime.pipelines import CHOICE, NUMBER, TEXT
+from patcher.runtime.schedule import Argument, Either, Host, Method, Step
+from patcher.sources.memory import raise_if_out_of_memory
+from patcher.sources.spec import FP32_TOLERANCE
+from patcher.tasks.pipeline.cases import (
+    Case,
+    OtherCases,
+    combination_of,
+    is_answered,
+    needed_cases,
+    require_no_state,
+)
+from patcher.tasks.pipeline.entries import Entries, Entry
+from patcher.tasks.pipeline.running import InTorch, Samples
+from patcher.verify.test_set import TestSet
+from patcher.verify.trials import Trial
+
+# Multiply-adds. Further cases are added while all runs together stay within the first, and a run
+# past the second is hurried.
+_WORK_FOR_CASES, _LONG_RUN = 1e12, 2.5e11
+_SAMPLES = 3
+_MOST_SMALL_CASES = 8
+
+
+@dataclass(frozen=True)
+class Way:
+    case: Case  # that it was recorded on
+    path: Path
+    tape: Tape
+
+
+@dataclass
+class Explored:
+    """One function, and all that has been found out about it."""
+
+    entry: Entry
+    steering: set[str] = field(default_factory=set)
+    cases: list[Case] = field(default_factory=list)
+    ways: list[Way] = field(default_factory=list)
+    forks: Counter[tuple[object, ...]] = field(default_factory=Counter)  # that have led to a path
+    has_other_cases: bool = False
+
+    @property
+    def arguments(self) -> list[Argument]:
+        return self.entry.arguments(self.steering)
+
+    @property
+    def free(self) -> set[str]:
+        return {each.name for each in self.arguments if each.dtype in (NUMBER, TEXT)}
+
+    @property
+    def outputs(self) -> list[str]:
+        return output_names(self.ways[0].path.results)
+
+
+class _Again(Exception):
+    """Something was learnt that changes the schedule."""
+
+
+class Explorer:
+    """Unless it `seeks_paths`, only the user's examples can lead to a further one."""
+
+    def __init__(
+        self, entries: Entries, disabled: Collection[str], seeks_paths: bool, by_shape: bool
+    ) -> None:
+        self._root, self._disabled = entries.root, disabled
+        self._seeks_paths, self._by_shape = seeks_paths, by_shape
+        self._open_files, self._constants = set[str](), Constants()
+        self.tokenizers: dict[str, str] = {}  # the name of each, by its JSON
+        self.each = [Explored(entry) for entry in entries.each]
+        while True:
+            try:
+                self._explore()
+                break
+            except _Again:
+                continue
+
+    def _explore(self) -> None:
+        for each in self.each:
+            self._record_needed(each)
+        step("Cutting the pipeline into graphs")
+        ways = [(each, way) for each in self.each for way in each.ways]
+        tapes, outputs = [way.tape for _, way in ways], [each.outputs for each, _ in ways]
+        self.partition: Partition = partition(tapes, outputs, self._root, self._by_shape)
+        steps, work = iter(self.partition.steps), iter(self.partition.work)
+        self.methods, self.samples = dict[str, Method](), Samples(_SAMPLES)
+        for each in self.each:
+            paths, most = [*islice(steps, len(each.ways))], max(islice(work, len(each.ways)))
+            self.methods[each.entry.name] = method = _method_of(each, paths)
+            self._add_other_cases(each, most)
+            for case in [*each.cases]:
+                step(f"Running the schedule in PyTorch, on {case.label}")
+                self._run(each, method, case, most > _LONG_RUN)
+
+    def _record_needed(self, each: Explored) -> None:
+        if not each.cases:
+            step("Running the pipeline")
+            each.cases = needed_cases(each.entry, each.arguments, self._root)
+        for case in (x for x in each.cases if x.is_needed):
+            known = (combination_of(way.case.values, each.arguments) for way in each.ways)
+            if combination_of(case.values, each.arguments) not in known:
+                self._record(each, case)
+
+    def _record(self, each: Explored, case: Case) -> None:
+        step(f"Capturing the pipeline on {case.label}")
+        arguments = each.arguments
+        varying = {x.name: case.values[x.name] for x in arguments if x.dtype != CHOICE}
+        axes = [
+            (x.name, n) for x in arguments for n, size in enumerate(x.shape or ()) if size == "?"
+        ]
+        noise = Seeded(case.seed, self._root.generators)
+        request = Request(lambda given: each.entry(case.values | dict(given)), varying, axes, noise)
+        try:
+            path = record_path(
+                request, self._root, self._open_files, self._disabled, self.tokenizers
+            )
+        except ExportError as error:
+            self._open([x.origin for x in error.findings if x.code == "capture-failed"])
+            self._steer(each, each.free if case.is_needed else ())
+            raise
+        self._steer(each, path.steering)
+        pins = [x for x in path.conditions.values() if x.fixes_a_number] + path.guards * bool(axes)
+        self._open([x.origin for x in pins if x.fixes_a_number and "a slice" not in x.text])
+        findings = result_findings(path.results, case.expected)
+        if each.ways and (names := output_names(path.results)) != each.outputs:
+            message = f"the pipeline returns {names} on {case.label}, and else {each.outputs}"
+            findings.append(Finding("output-dropped", message, next="stack them into one tensor"))
+        if has_errors(findings):
+            raise ExportError(findings)
+        each.ways.append(Way(case, path, tape_of(path, self._constants)))
+
+    def _add_other_cases(self, each: Explored, work: int) -> None:
+        if each.has_other_cases:
+            return
+        step("Running the pipeline on other inputs")
+        each.has_other_cases, way = True, each.ways[0]
+        room = int(_WORK_FOR_CASES // max(work, 1)) - len(each.cases)
+        if way.path.changes_model:
+            require_no_state(way.case, each.entry, self._root)
+        others = OtherCases(each.entry, each.arguments, [*each.cases], self._root)
+        # A float that reaches a branch, and a size that varies, need a case whatever it costs.
+        is_varied = any("?" in (x.shape or ()) for x in each.arguments) or way.path.counts
+        each.cases += islice(others.fresh(way.path), max(room, 2 if is_varied else 0))
+        each.cases += others.for_other_paths(way.path) if self._seeks_paths else ()
+
+    def _run(self, each: Explored, method: Method, case: Case, is_hurried: bool) -> None:
+        """It drops a case that the files need not take, and will refuse."""
+        has_path = any(way.case is case for way in each.ways)
+        is_hurried = is_hurried and has_path and not case.is_probe
+        watch = self.samples.note if has_path or not case.is_probe else lambda *_: None
+        interpreter = InTorch(self.partition, self.tokenizers, case.seed, watch, is_hurried)
+        try:
+            results = interpreter.results(method, case.values)
+        except Unmet as unmet:
+            if is_hurried:
+                return self._run(each, method, case, False)
+            return self._fork(each, case, unmet.claim, has_path)
+        except (PatcherError, RuntimeError, IndexError) as error:
+            raise_if_out_of_memory(error)
+            message = f"the recorded pipeline fails on {case.label}"
+            return self._drop(each, case, Finding("mismatch", message, why=summarize(error)))
+        if (case.is_probe and not has_path) or not is_answered(case, each.entry, self._root):
+            return None if case.is_needed else self._drop(each, case)
+        tests = TestSet(each.outputs, [Trial(case.label, [], case.expected)])
+        for _, how in () if is_hurried else tests.verdict([results], FP32_TOLERANCE).failures:
+            self._steer(each, each.free)
+            why = "Python keeps something of the example that differs here, such as a count"
+            raise ExportError([Finding("mismatch", f"in the recorded pipeline, {how}", why=why)])
+        return None
+
+    def _fork(self, each: Explored, case: Case, text: str, has_path: bool) -> None:
+        """For a case that breaks the claim with this text."""
+        claim = self.claims(each).get(text) or Claim(text, Origin(), text == NOT_EMPTY)
+        fork = combination_of(case.values, each.arguments), claim.text
+        if case.is_probe and not claim.is_small_case:
+            return self._drop(each, case)
+        if not (case.is_needed or is_answered(case, each.entry, self._root)):
+            return self._drop(each, case)
+        self._open([claim.origin] if claim.fixes_a_number else [])
+        places = [x for x in each.forks.elements() if (x[0], x[2]) == (fork[0], claim.origin)]
+        is_new = len(places) < (_MOST_SMALL_CASES if claim.is_small_case else 1)
+        may_fork = is_new and not (
+            has_path or claim.fixes_a_number or text not in self._texts(each)
+        )
+        if may_fork and (case.is_needed or self._seeks_paths):
+            each.forks[*fork, claim.origin] += 1
+            try:
+                self._record(each, case)
+            except ExportError:
+                if case.is_needed:
+                    raise
+            else:
+                raise _Again
+        is_usual = (
+            case.label == "fresh inputs" and text in self.claims(each) and not claim.is_small_case
+        )
+        is_loop = not (is_new or claim.is_small_case or case.is_probe or has_path)
+        if (is_usual or is_loop) and self._seeks_paths:
+            raise ExportError([_unfollowed(claim, case)])
+        return self._drop(each, case, _unfollowed(claim, case))
+
+    def claims(self, each: Explored) -> dict[str, Claim]:
+        found = (x for way in each.ways for x in (*way.path.conditions.values(), *way.path.guards))
+        return {claim.text: claim for claim in (*found, *self.partition.claims)}
+
+    def _texts(self, each: Explored) -> set[str]:
+        return {NOT_EMPTY, *self.claims(each)}
+
+    def _drop(self, each: Explored, case: Case, finding: Finding | None = None) -> None:
+        if case.is_needed and finding:
+            raise ExportError([finding])
+        each.cases.remove(case)
+        if any(way.case is case for way in each.ways):
+            each.ways = [way for way in each.ways if way.case is not case]
+            raise _Again
+
+    def _open(self, origins: Sequence[Origin]) -> None:
+        """Numbers then stay symbolic in their files, so every path is recorded anew."""
+        if files := {origin.file for origin in origins if origin.file} - self._open_files:
+            self._open_files |= files
+            for each in self.each:
+                each.ways, each.forks = [], Counter()
+            raise _Again
+
+    def _steer(self, each: Explored, names: Collection[str]) -> None:
+        """These arguments then take only the values that were shown."""
+        if names:
+            each.steering.update(names)
+            each.cases, each.ways, each.forks, each.has_other_cases = [], [], Counter(), False
+            raise _Again
+
+
+def _method_of(each: Explored, paths: Sequence[list[Step]]) -> Method:
+    arguments = each.arguments
+    chosen = [x for x in arguments if x.dtype == CHOICE]
+
+    def guarded(way: Way, steps: list[Step]) -> list[Step]:
+        pairs = zip(chosen, combination_of(way.case.values, arguments), strict=True)
+        asked = [(x.name, place) for x, place in pairs if len(x.choices or ()) > 1]
+        return [
+            *(Host("require", [x], [], [f"a == {n}", f"{x} is a choice"]) for x, n in asked),
+            *steps,
+        ]
+
+    first, *others = map(guarded, each.ways, paths)
+    steps: list[Step] = [Either([first, *others])] if others else first
+    return Method(each.entry.positional, each.outputs, steps, arguments)
+
+
+def _unfollowed(claim: Claim, case: Case) -> Finding:
+    is_size = ".shape[" in claim.text
+    return Finding(
+        "fixed-size" if is_size else "frozen-value",
+        "a size that differs between the examples cannot stay dynamic"
+        if is_size
+        else "Python reads a value that follows the inputs, in a way that the files cannot follow",
+        origin=claim.origin,
+        why=f"they hold only while {claim.text.partition(', at ')[0]}, which {case.label} breaks",
+        next="loop with `for` over a range or a tensor, and branch with torch.where",
+    )

@@ -1,0 +1,184 @@
+"""The plan of a pipeline: a part for each block, and a method for each function."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from patcher.bundle.bundle import Bundle, Graph
+from patcher.bundle.destinations import Destinations, with_files
+from patcher.diagnose.calls import at_first_growth
+from patcher.errors import ExportError, UsageError
+from patcher.precision.quantize.goals import Calibrated
+from patcher.report.findings import Finding
+from patcher.report.summary import AppliedPatch, Report
+from patcher.runtime.manifest import CONSTANTS
+from patcher.runtime.pipelines import as_case, by_name, written
+from patcher.shapes.examples import Shapes, subject_for
+from patcher.sources.arguments import Call
+from patcher.sources.options import Options
+from patcher.sources.source import Source
+from patcher.sources.spec import Quantization
+from patcher.sources.subject import Subject, shapes_of
+from patcher.tasks.pipeline.calibrating import calibrated
+from patcher.tasks.pipeline.cases import Case
+from patcher.tasks.pipeline.entries import Entries
+from patcher.tasks.pipeline.exploring import Explored, Explorer
+from patcher.tasks.pipeline.running import InTorch
+from patcher.tasks.plan import Cases, Converted, Part, Plan
+from patcher.verify.proof import Workspace
+from patcher.verify.test_set import TestSet
+from patcher.verify.trials import Trial
+
+
+class _Samples(Subject):
+    compared = None
+
+
+class Pipelines(Plan):
+    movable_files, has_side_files, adds_up_errors = (), False, True
+
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        scratch: Path,
+        seeks_paths: bool = True,
+        by_shape: bool = False,
+    ) -> None:
+        super().__init__(subject, options, scratch)
+        assert isinstance(subject, Entries)
+        self._seeks_paths, self._by_shape = seeks_paths, by_shape
+        self._found = found = Explorer(subject, options.disable, seeks_paths, by_shape)
+        if not found.partition.graphs:
+            raise ExportError(
+                [Finding("no-output", "the pipeline computes nothing for ncnn to run")]
+            )
+        paths = [way.path for each in found.each for way in each.ways]
+        patches = [AppliedPatch(x.name, x.why, n) for x, n in paths[0].patches.items()]
+        findings = [*paths[0].findings, *(x for each in found.each for x in self._limits(each))]
+        self.report = Report(findings, patches)
+        self._assets = {name: scratch / f"model.{name}.json" for name in found.tokenizers.values()}
+        for content, name in found.tokenizers.items():
+            self._assets[name].write_text(content, encoding="utf-8")
+        self._constants = found.partition.store.write(stored := scratch / f"model.{CONSTANTS}.bin")
+        self._assets |= {CONSTANTS: stored} if self._constants else {}
+
+    @staticmethod
+    def subject_of(source: Source, options: Options, shapes: Shapes, shapes2: Shapes) -> Subject:
+        for name in (x for x in ("state", "until", "cpp", "max_count") if getattr(options, x)):
+            raise UsageError(f"task=pipeline does not take `{name}`")
+        if shapes or shapes2 or source.media_files:
+            plain = subject_for(source, shapes, shapes2)
+            first, *others = (Call(*plain.arguments.call(x)) for x in plain.examples)
+            source = replace(source, inputs=first, inputs2=None, more_inputs=others)
+        return Entries(source, options.choices)
+
+    def destinations(self, given: Destinations) -> Destinations:
+        suffixes = {key: path.name.removeprefix("model") for key, path in self._assets.items()}
+        for name in self._found.partition.graphs:
+            suffixes |= {f"{name}{end}": f"_{name}.ncnn.{end}" for end in ("param", "bin")}
+        return with_files(given, suffixes, without=Plan.movable_files)
+
+    def parts(self) -> list[Part]:
+        parts = []
+        for name, replay in self._found.partition.graphs.items():
+            if not (samples := self._found.samples.examples_for(name)):
+                message = "no input reached this part with anything in it, so it cannot be proved"
+                origin, advice = replay.block.runs[0][0].origin, "give an example that does"
+                raise ExportError([Finding("unverifiable", message, origin=origin, next=advice)])
+            first, *others = (dict(zip(replay.names, x, strict=True)) for x in samples)
+            subject = _Samples(replay, Call((), first), None, (Call((), x) for x in others))
+            parts.append(Part(name, subject, {}, False, is_glue=not replay.block.weights))
+        return parts
+
+    def plainer(self) -> Plan | None:
+        """First without the paths that nobody asked for, and then with a graph for each size."""
+        found = self._found
+        if any(not way.case.is_needed for each in found.each for way in each.ways):
+            return Pipelines(self.subject, self.options, self.scratch, False, self._by_shape)
+        shapes = (
+            {str(shapes_of(x)) for x in found.samples.examples_for(name)}
+            for name in found.partition.graphs
+        )
+        is_fixed = not any(
+            way.path.program.sizes.symbols for each in found.each for way in each.ways
+        )
+        if is_fixed and not self._by_shape and any(len(each) > 1 for each in shapes):
+            return Pipelines(self.subject, self.options, self.scratch, self._seeks_paths, True)
+        return None
+
+    def link(self, graphs: Sequence[Graph]) -> Bundle:
+        return Bundle(graphs, self._found.methods, self._assets, None, self._constants or None)
+
+    def cases(self, of_first_part: Callable[[], Cases]) -> Cases:
+        sets, cases = [], dict[int, tuple[Explored, Case]]()
+        for number, each in enumerate(self._found.each):
+            prefix = f"{each.entry.name}: " if self._found.each[1:] else ""
+            trials = [_as_trial(number, case) for case in each.cases]
+            cases |= {id(x): (each, case) for x, case in zip(trials, each.cases, strict=True)}
+            sets.append(TestSet([prefix + name for name in each.outputs], trials))
+
+        def calls_in_torch(trial: Trial, watch: Callable[..., None]) -> None:
+            each, case = cases[id(trial)]
+            interpreter = InTorch(self._found.partition, self._found.tokenizers, case.seed, watch)
+            interpreter.results(self._found.methods[each.entry.name], case.values)
+
+        origins = {
+            name: x.block.runs[0][0].origin for name, x in self._found.partition.graphs.items()
+        }
+        return Cases(sets, tracer=partial(at_first_growth, calls_in_torch, origins))
+
+    def calibrated(
+        self, parts: Sequence[Converted], wanted: Quantization, workspace: Workspace
+    ) -> Calibrated:
+        return calibrated(self._found, self.subject, parts, wanted, workspace)
+
+    def as_module(self) -> nn.Module:
+        return _Module(self._found)
+
+    def _limits(self, each: Explored) -> Iterator[Finding]:
+        """What the loader will refuse, beyond what the graphs' own guards do."""
+        for argument in (x for x in each.arguments if x.name in each.steering):
+            if len(argument.choices or ()) > 1:
+                message = f"{argument.name} steers Python, so it can only be {written(argument)}"
+                yield Finding("guard", message, "warning", next="`choices` adds other values")
+        forked = Counter(origin for *_, origin in each.forks)
+        for claim in each.ways[0].path.conditions.values():
+            if claim.is_asked and claim.origin not in forked:
+                message = f"the files assume that {claim.text.partition(', at ')[0]}"
+                advice = "the loader refuses other inputs; an example that has one adds its path"
+                yield Finding("guard", message, "warning", claim.origin, next=advice)
+
+
+class _Module(nn.Module):
+    """Runs the schedule in PyTorch. It is called like the function, or as `module["name"]`."""
+
+    def __init__(self, found: Explorer) -> None:
+        super().__init__()
+        self._found = found
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        found = self._found
+        method, (each,) = found.methods[name], (x for x in found.each if x.entry.name == name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            interpreter = InTorch(found.partition, found.tokenizers, None)
+            results = interpreter.results(method, by_name(method, args, kwargs))
+            return each.ways[0].path.results.fill(map(torch.from_numpy, results))
+
+        return call
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self[next(iter(self._found.methods))](*args, **kwargs)
+
+
+def _as_trial(method_number: int, case: Case) -> Trial:
+    arrays = as_case(method_number, case.seed, [*case.values.values()])
+    return Trial(case.label, [torch.from_numpy(np.array(x)) for x in arrays], case.expected)
