@@ -39,8 +39,9 @@ from patcher.torch_private import expression_as_made, storage_key
 aten = torch.ops.aten
 
 _KEEP_VALUES = families(
-    "slice alias clone contiguous detach lift_fresh to _to_copy type_as view reshape _unsafe_view expand"
+    "alias clone contiguous detach expand lift_fresh reshape slice to _to_copy type_as view"
 )
+_CUTS, _MANY_PIECES = ("unbind", "split", "chunk"), 7
 _ALWAYS_RUN = "require", "draw", ROUND, END  # a draw moves the noise on, whether it is used or not
 
 
@@ -125,6 +126,7 @@ class _Reader:
         self._path, self._constants, self._sizes = path, constants, path.program.sizes
         self._values: dict[Node, Any] = {}
         self._makers: dict[Value, Op] = {}
+        self._pieces: dict[Value, Op] = {}  # each is cut when it is first read
         self._defined: set[sympy.Symbol] = set()
 
     def ops(self) -> list[Op]:
@@ -139,7 +141,13 @@ class _Reader:
             for (place, axis), symbol in self._sizes.symbols.items()
         ]
         self._defined.update(symbol for op in ops for symbol in op.gives)
-        ops += filter(None, map(self._op, program.graph.nodes))
+        for op in filter(None, map(self._op, program.graph.nodes)):
+            if op.name in _CUTS and len(op.gives) >= _MANY_PIECES:
+                ops += (self._pieces.pop(x) for x in op.reads() if x in self._pieces)
+                self._pieces |= _pieces_of(op)
+            else:
+                ops += [*(self._pieces.pop(x) for x in op.reads() if x in self._pieces), op]
+        ops += self._pieces.values()
         outputs = [self._values[node] for node in program.outputs]
         pure = [op for op in ops if op.name == "length"]
         pure += [
@@ -214,6 +222,20 @@ class _Reader:
         if not simplest.free_symbols:
             return example_of(number)
         return simplest if is_only_compared or simplest.free_symbols <= self._defined else as_made
+
+
+def _pieces_of(op: Op) -> dict[Value, Op]:
+    """A loop over them is then one over slices, which can be rolled."""
+    axis, pieces, start = named_arguments(op.target, op.args, op.kwargs)["dim"], {}, 0
+    for number, piece in enumerate(op.gives):
+        if op.name == "unbind":
+            target, place = aten.select.int, [number]
+        else:
+            target, place = aten.slice.Tensor, [start, start := start + piece.shape[axis]]
+        pieces[piece] = replace(
+            op, target=target, args=(op.args[0], axis, *place), kwargs={}, gives=[piece]
+        )
+    return pieces
 
 
 def _with_early(ops: list[Op], pure: list[Op]) -> Iterator[Op]:

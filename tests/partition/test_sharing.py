@@ -40,7 +40,7 @@ def test_a_multistep_solver_carries_two_earlier_results():
         return x
 
     result = planned(solve, (randn(1, 16),))
-    assert "[9x net]" in result.paths[0]
+    assert result.paths == ["net net [10x net]"]
     result.assert_matches(randn(1, 16))
 
 

@@ -27,7 +27,7 @@ from patcher.capture.torchscript import replaying_torchscript
 from patcher.errors import ExportError
 from patcher.graph.host_calls import Claim, HostCall
 from patcher.graph.ir import Program
-from patcher.graph.sizes import SizeAssumption, Sizes
+from patcher.graph.sizes import SizeAssumption, Sizes, substitute
 from patcher.graph.types import TensorType
 from patcher.plugins import Patch
 from patcher.report.findings import Finding, Origin
@@ -183,4 +183,6 @@ def _claim(condition: SizeAssumption, recorder: PipelineRecorder) -> Claim:
     is_pinned = isinstance(expression, sympy.Eq) and not expression.has(*recorder.floats.values())
     is_periodic = any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(expression))
     is_pinned = is_pinned and expression.rhs.is_number and not (is_small or is_periodic)
+    if not is_pinned and expression.free_symbols <= recorder.counts:
+        is_small = is_small or not substitute(expression, dict.fromkeys(recorder.counts, 0))
     return Claim(text, origin, is_small, is_pinned, expression in recorder.asked)

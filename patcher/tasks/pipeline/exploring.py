@@ -103,7 +103,13 @@ class Explorer:
         step("Cutting the pipeline into graphs")
         ways = [(each, way) for each in self.each for way in each.ways]
         tapes, outputs = [way.tape for _, way in ways], [each.outputs for each, _ in ways]
-        self.partition: Partition = partition(tapes, outputs, self._root, self._by_shape)
+        try:
+            self.partition: Partition = partition(tapes, outputs, self._root, self._by_shape)
+        except ExportError as error:
+            self._open([finding.origin for finding in error.findings])
+            for each, way in (pair for pair in reversed(ways) if not pair[1].case.is_needed):
+                self._drop(each, way.case)
+            raise
         steps, work = iter(self.partition.steps), iter(self.partition.work)
         self.methods, self.samples = dict[str, Method](), Samples(_SAMPLES)
         for each in self.each:
@@ -137,7 +143,7 @@ class Explorer:
                 request, self._root, self._open_files, self._disabled, self.tokenizers
             )
         except ExportError as error:
-            self._open([x.origin for x in error.findings if x.code == "capture-failed"])
+            self._open([x.origin for x in error.findings if x.code in ("capture-failed", "loop")])
             self._steer(each, each.free if case.is_needed else ())
             raise
         self._steer(each, path.steering)
