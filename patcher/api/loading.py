@@ -7,8 +7,8 @@ from patcher.sources.model_names import load_named
 from patcher.sources.source import Source
 
 
-def load_source(name: str, trust_remote_code: bool = False) -> Source:
-    return load_named(name, trust_remote_code) or load_model_file(Path(name))
+def load_source(name: str, trust_remote_code: bool = False, as_pipeline: bool = False) -> Source:
+    return load_named(name, trust_remote_code, as_pipeline) or load_model_file(Path(name))
 
 
 def load_model_file(path: Path) -> Source:

@@ -20,6 +20,7 @@ from patcher.shapes.examples import subject_for, written_all
 from patcher.shapes.probe import Probe, types_of
 from patcher.sources.arrays import read_arrays
 from patcher.sources.hubs import change_generation
+from patcher.sources.options import PIPELINE
 from patcher.sources.pnnx_arguments import apply_pnnx_settings
 from patcher.sources.source import Source
 from patcher.sources.subject import Subject
@@ -29,7 +30,7 @@ from patcher.tasks.registry import destinations_for, task_named
 def _load(job: Job) -> tuple[Source, list[Finding]]:
     given = job.settings
     notes = apply_pnnx_settings(given.device, given.customop, given.moduleop, given.optlevel)
-    source = load_source(job.model, job.options.trust_remote_code)
+    source = load_source(job.model, job.options.trust_remote_code, job.options.task == PIPELINE)
     change_generation(source.model, job.options.generation)
     source = replace(source, until=job.options.until, normalization=job.options.normalization)
     return _with_arrays(source, job), notes

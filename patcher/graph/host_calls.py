@@ -23,6 +23,7 @@ class HostCall:
     function: str
     constants: tuple[Any, ...] = ()
     example: Any = field(default=None, compare=False)
+    claim: str = field(default="", compare=False)  # of a requirement, in words
 
     @property
     def __name__(self) -> str:

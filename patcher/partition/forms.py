@@ -58,7 +58,9 @@ def form_of(op: Op, slots: list[Slot], by_shape: bool) -> Hashable:
 
     lengths = (len(x) for x in op.args if isinstance(x, list | tuple))
     results = (typed(x) for x in op.gives if x)
-    return op.target, op.origin.line, *lengths, *op.kwargs, *map(part, op.operands, slots), *results
+    # Unrelated glue is kept apart by its line. A module is one and the same wherever it is called.
+    line = 0 if op.scope or Slot.WEIGHT in slots else op.origin.line
+    return op.target, line, *lengths, *op.kwargs, *map(part, op.operands, slots), *results
 
 
 @cache

@@ -53,7 +53,7 @@ class _Writer:
             elif not op.is_on_host:
                 continue
             elif op.name == "require":
-                line = self._formula("require", op.args[0], (), *op.target.constants)
+                line = self._formula(op.target, op.args[0], ())
             else:
                 line = Line(op.target, (*map(self._operand, op.args),), (*op.gives,), op.origin)
             self._order |= {x: len(self._order) + n for n, x in enumerate(line.gives)}
@@ -65,7 +65,7 @@ class _Writer:
         if isinstance(operand, Carrier):
             line = Line(HostCall("full", ("float32",)), (0, self._operand(operand.length)), (made,))
         elif isinstance(operand, sympy.Basic) and not operand.is_Symbol:
-            line = self._formula("formula", operand, (made,))
+            line = self._formula(HostCall("formula"), operand, (made,))
         elif isinstance(operand, Value) and _is_large_and_uniform(constant := operand.constant):
             takes = constant.flatten()[0].item(), *operand.shape  # type: ignore[union-attr]
             line = Line(HostCall("full", (dtype_name(operand.dtype),)), takes, (made,))
@@ -74,10 +74,10 @@ class _Writer:
         self._before.append(line)
         return made
 
-    def _formula(self, function: str, formula: Any, gives: tuple[Any, ...], *rest: Any) -> Line:
+    def _formula(self, call: HostCall, formula: Any, gives: tuple[Any, ...]) -> Line:
         symbols = sorted(formula.free_symbols, key=self._order.__getitem__)
         text = PythonPrinter().doprint(as_formula(formula, symbols))
-        return Line(HostCall(function, (text, *rest)), (*symbols,), gives)
+        return Line(replace(call, constants=(text,)), (*symbols,), gives)
 
 
 def _is_large_and_uniform(x: Any) -> bool:

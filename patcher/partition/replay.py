@@ -54,10 +54,13 @@ class _Call:
 
 
 def as_formula(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> sympy.Basic:
-    """With these symbols as a, b, c and so on."""
+    """With these symbols as a, b, c and so on, in one form however it was written."""
     letters = zip(symbols, ascii_lowercase, strict=False)
-    with sympy.evaluate(False):
-        return expression.xreplace({x: sympy.Symbol(n, integer=x.is_integer) for x, n in letters})
+    formula = expression.xreplace({x: sympy.Symbol(n, integer=x.is_integer) for x, n in letters})
+    if not formula.is_Relational:
+        return formula
+    side, other = (formula.lhs - formula.rhs).expand().as_coeff_Add()[::-1]
+    return formula.func(side, -other).canonical
 
 
 class Replay(ForeignModel):

@@ -79,7 +79,7 @@ def _with_varying_loop(
         )
         return [
             *lines[: marks[0]],
-            Line(HostCall("require", (f"a > {head + tail}", claim.text)), (count,), ()),
+            Line(HostCall("require", (f"a > {head + tail}",), claim=claim.text), (count,), ()),
             Line(HostCall("formula", (f"a - {head + tail}",)), (count,), (times,)),
             *(indexed(0, "0") if head else ()),
             loop,

@@ -151,7 +151,7 @@ class _Reader:
         outputs = [self._values[node] for node in program.outputs]
         pure = [op for op in ops if op.name == "length"]
         pure += [
-            Op(HostCall("require", (claim.text,)), (condition,), origin=claim.origin)
+            Op(HostCall("require", claim=claim.text), (condition,), origin=claim.origin)
             for condition, claim in reversed(path.conditions.items())
         ]
         ops = [op for op in ops if op.name != "length"]

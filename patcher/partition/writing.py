@@ -64,7 +64,8 @@ def steps_of(
         if isinstance(work, Replay):
             return Call(graphs[work], takes, [*map(named, line.gives)])
         if not isinstance(work, Loop):
-            return Host(work.function, takes, [*map(named, line.gives)], [*work.constants])
+            constants = [*work.constants, *filter(None, [work.claim])]
+            return Host(work.function, takes, [*map(named, line.gives)], constants)
         names.update(zip(work.given, takes[1:], strict=True))
         is_indexed = any(work.index in x.takes for x in work.body)
         return Repeat(

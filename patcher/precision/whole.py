@@ -6,9 +6,11 @@ from dataclasses import replace
 from patcher.bundle.bundle import Bundle, Graph
 from patcher.devices.device import Device
 from patcher.net.precision import Precision, Reason
+from patcher.net.survey import shapes_in
 from patcher.precision.choosing import Choice, choose_precision, failing_trial, prediction
 from patcher.precision.search import all_in_fp32
 from patcher.precision.simulation import simulate_fp16
+from patcher.precision.summary import is_costly
 from patcher.report.progress import step
 from patcher.sources.spec import Tolerances
 from patcher.verify.proof import Workspace
@@ -73,6 +75,10 @@ def precise_to_the_end(
         if not (found := excess(best))[0]:
             break
     error = found[1] if factor else error
+    for place, (choice, tests) in enumerate(zip(best, own_tests, strict=True)):
+        if is_costly(choice.graph) and not choice.shapes:
+            files, example = choice.graph.alone(workspace.folder), tests.trials[0].arrays
+            best[place] = replace(choice, shapes=shapes_in(workspace.here.survey(files, example)))
     return [replace(choice, predicted_error=error) for choice in best]
 
 

@@ -76,10 +76,10 @@ def as_call(signature: inspect.Signature, example: Any) -> tuple[tuple[Any, ...]
 
 def _are_keywords(signature: inspect.Signature, example: Mapping[Any, Any]) -> bool:
     """A mapping may also be the one argument of `forward(self, batch)`."""
-    if _binds(signature, (), example):
+    if binds(signature, (), example):
         return True
     names_a_parameter = any(key in signature.parameters for key in example)
-    return names_a_parameter or not _binds(signature, (example,), {})
+    return names_a_parameter or not binds(signature, (example,), {})
 
 
 def signature_of(function: Any) -> inspect.Signature:
@@ -100,7 +100,7 @@ def _parameter(argument: Any) -> inspect.Parameter:
     return inspect.Parameter(argument.name.replace(".", "_"), kind, default=default)
 
 
-def _binds(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> bool:
+def binds(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[Any, Any]) -> bool:
     try:
         signature.bind(*args, **kwargs)
     except TypeError:

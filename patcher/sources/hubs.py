@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from patcher.errors import UsageError
+from patcher.sources.diffusion import from_diffusers, is_diffusers
 from patcher.sources.media import hub_part
 from patcher.sources.sentences import with_sentence_steps
 from patcher.sources.source import Source
@@ -35,11 +36,13 @@ def from_timm(name: str) -> Source:
     return Source(model, _stem(name), inputs=torch.randn(1, *size, generator=_generator()))
 
 
-def from_hugging_face(name: str, trust_remote_code: bool) -> Source:
+def from_hugging_face(name: str, trust_remote_code: bool, as_pipeline: bool = False) -> Source:
     """`name` may end in `@REVISION`."""
-    transformers = _library("transformers")
     name, _, given = (name, "", "") if Path(name).is_dir() else name.partition("@")
     revision = given or None
+    if as_pipeline and is_diffusers(name, revision):
+        return from_diffusers(name, revision, _stem(name), trust_remote_code)
+    transformers = _library("transformers")
     stored, _ = transformers.PretrainedConfig.get_config_dict(name, revision=revision)
     kind, options, is_guess = _class_of(name, stored, trust_remote_code)
     model, loading = kind.from_pretrained(

@@ -12,22 +12,23 @@ from typing import Any
 from torch import nn
 
 from patcher.errors import PatcherError, UsageError, nearest_hint, summarize
+from patcher.sources.arguments import binds, signature_of
 from patcher.sources.hubs import from_hugging_face, from_timm
 from patcher.sources.source import Source
 
 
-def load_named(name: str, trust_remote_code: bool) -> Source | None:
+def load_named(name: str, trust_remote_code: bool, as_pipeline: bool) -> Source | None:
     """None if the name is a file's."""
     place, _, member = name.rpartition(":")
     if Path(name).suffix == ".py":
         raise UsageError(f"name the model in the file too, as in {name}:build_model")
     try:
         if name.startswith("hf:"):
-            return from_hugging_face(name.removeprefix("hf:"), trust_remote_code)
+            return from_hugging_face(name.removeprefix("hf:"), trust_remote_code, as_pipeline)
         if name.startswith("timm:"):
             return from_timm(name.removeprefix("timm:"))
         if place and re.fullmatch(r"[\w.]+", member) and not Path(name).exists():
-            return _from_module(_import(place), member)
+            return _from_module(_import(place), member, as_pipeline)
     except PatcherError:
         raise
     except (Exception, SystemExit) as error:
@@ -53,17 +54,18 @@ def _import(place: str) -> ModuleType:
     return module
 
 
-def _from_module(module: ModuleType, member: str) -> Source:
+def _from_module(module: ModuleType, member: str, as_pipeline: bool) -> Source:
+    """A function that needs no argument builds the model. Any other is a pipeline itself."""
     first = member.partition(".")[0]
     if not hasattr(module, first):
         raise UsageError(f"{module.__name__} has no {first}{nearest_hint(first, dir(module))}")
     found: Any = reduce(getattr, member.split("."), module)
     if callable(found) and not isinstance(found, nn.Module):
-        found = found()
+        found = found if as_pipeline and not binds(signature_of(found), (), {}) else found()
     model, *inputs = found if isinstance(found, tuple) and len(found) in (2, 3) else (found,)
-    if not isinstance(model, nn.Module):
+    if not (isinstance(model, nn.Module) or as_pipeline):
         raise UsageError(
             f"{member} must be a module, or return a module or (module, inputs); "
-            f"got {type(model).__name__}"
+            f"got {type(model).__name__}{'; add --task pipeline' if callable(model) else ''}"
         )
     return Source(model, member.replace(".", "_"), None, *inputs)

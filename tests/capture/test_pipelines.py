@@ -76,6 +76,24 @@ def test_a_float_that_python_reads_takes_only_the_values_shown(read):
     assert "rate steers Python" in result.plan.report.findings[0].message
 
 
+def test_a_text_is_free_only_if_a_tokenizer_alone_reads_it():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    table = nn.Embedding(len(tokenizer), 4)
+
+    def embed(text):
+        return table(tokenizer(text, return_tensors="pt").input_ids).mean(1)
+
+    result = planned(embed, ("a cat",), ("two small dogs",))
+    result.assert_matches("Ein Text, den der Export nie sah")
+    spelt_out = table(torch.tensor([tokenizer("[ SEP ]").input_ids])).mean(1)
+    torch.testing.assert_close(result("[SEP]"), spelt_out)
+    result = planned(lambda text: embed(text) * (2 if "!" in text else 1), ("a cat",))
+    with pytest.raises(patcher.UsageError, match="text must be 'a cat'"):
+        result("a cat!")
+
+
 def test_every_combination_of_choices_has_a_path():
     def run(x, times, mode="tanh", flip=False):
         for _ in range(times):

@@ -91,6 +91,16 @@ def test_a_network_is_shared_between_sizes():
     result.assert_matches(randn(1, 4, 16, 24))
 
 
+def test_a_module_is_one_graph_from_whichever_line_it_is_called():
+    net = mlp()
+
+    def twice(x):
+        y = net(x)
+        return net(y.exp())
+
+    assert planned(twice, (randn(16),)).paths == ["net net"]
+
+
 def test_a_weight_that_is_made_anew_for_each_call_is_still_one():
     net = nn.utils.parametrizations.weight_norm(nn.Linear(600, 600))
     result = planned(lambda x: net(net(net(x).tanh()).tanh()), (randn(1, 600),))

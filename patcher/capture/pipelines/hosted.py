@@ -56,7 +56,12 @@ def _with_axis(x: Tensor, axis: int, *sizes: Any) -> TensorType:
 
 
 def is_hosted_place(recorder: "Recorder", x: Tensor, start: Any) -> bool:
-    return recorder.bears(recorder.numbers, start) or _is_selection(recorder, x)
+    return _moves(recorder, start) or _is_selection(recorder, x)
+
+
+def _moves(recorder: "Recorder", place: Any) -> bool:
+    """Inside a network, a number that was read before any loop is mostly a length."""
+    return recorder.bears(recorder.of_rounds if recorder.builder.scope else recorder.numbers, place)
 
 
 def _is_selection(recorder: "Recorder", x: Tensor) -> bool:
@@ -77,7 +82,7 @@ def _slice(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any
 @_handles("narrow")
 def _narrow(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
     x, start = given["self"], given["start"]
-    if isinstance(start, Tensor) or not recorder.bears(recorder.numbers, start) or start < 0:
+    if isinstance(start, Tensor) or not _moves(recorder, start) or start < 0:
         return None
     args = x, given["dim"], start, start + given["length"]
     return recorder.on_host(aten.slice.Tensor, args, {}, _with_axis(x, args[1], given["length"]))
@@ -91,7 +96,7 @@ def _select(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> An
 
 @_handles("slice_scatter select_scatter")
 def _put(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
-    is_hosted = recorder.bears(recorder.numbers, [given.get("start"), given.get("index")])
+    is_hosted = _moves(recorder, [given.get("start"), given.get("index")])
     return record(TensorType.of(given["self"])) if is_hosted else None
 
 

@@ -62,6 +62,7 @@ class Path:
     guards: list[Claim]  # on values, which graphs check
     counts: set[sympy.Symbol]
     steering: set[str]  # the floats and texts that Python reads, and that so cannot vary freely
+    untokenized: set[str]
     patches: Counter[Patch]
     findings: list[Finding]
     changes_model: bool
@@ -109,7 +110,7 @@ def record_path(
         changes = changed_leaves(before, snapshot(root), recorder.has_written)
         recorder.release_written()
     locator.outermost = None
-    unread = {name for name, x in given.items() if isinstance(x, Text) and not x.is_tokenized}
+    texts = {name: x for name, x in given.items() if isinstance(x, Text)}
     return Path(
         recorder.program,
         names,
@@ -118,7 +119,8 @@ def record_path(
         {x.expression: _claim(x, recorder) for x in reversed(sizes.conditions)},
         recorder.guards,
         recorder.counts,
-        recorder.steering | unread,
+        recorder.steering | {name for name, x in texts.items() if x.is_read},
+        {name for name, x in texts.items() if not x.is_tokenized},
         applied.calls,
         applied.findings,
         bool(changes),

@@ -67,6 +67,7 @@ class PipelineRecorder(ModelRecorder):
         self._open_files, self._evaluator = open_files, Evaluator(self.program, example)
         self.counts: set[sympy.Symbol] = set()  # the sizes that follow values
         self.numbers: set[sympy.Symbol] = set()  # those that were read, and the indices of loops
+        self.of_rounds: set[sympy.Symbol] = set()  # those of them that belong to a round
         self.labels: dict[sympy.Symbol, str] = {}
         self.floats: dict[Node, sympy.Symbol] = {}  # the arguments that may take any value
         self.steering: set[str] = set()  # those of them that Python has read
@@ -191,7 +192,9 @@ class PipelineRecorder(ModelRecorder):
         return self._noted(size, value, label, self.counts)
 
     def new_number(self, value: int, label: str) -> Any:
-        return self._noted(self.sizes.new_number(value), value, label, self.numbers)
+        number = self._noted(self.sizes.new_number(value), value, label, self.numbers)
+        self.of_rounds.update([expression_of(number)] if self.builder.rounds else ())
+        return number
 
     def as_size(self, count: Any) -> Any:
         """Outside loops, a count of 0 or 1 has a path of its own, on which it is a plain number."""

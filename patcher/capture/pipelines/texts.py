@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -16,13 +16,31 @@ from patcher.graph.host_calls import HostCall
 from patcher.graph.types import TensorType
 
 _KEYS = "input_ids", "attention_mask", "token_type_ids"
+_READS = [f"__{x}__" for x in ("contains", "eq", "getitem", "hash", "iter", "len", "ne")]
+_MAY_READ = "transformers.tokenization", "patcher."
 
 
 class Text(str):
     """An argument, with the input of the graph that stands for it."""
 
     node: Node
-    is_tokenized = False
+    is_tokenized = is_read = False
+
+    def __bool__(self) -> bool:
+        """It is no read, because the proof has an empty text."""
+        return str.__len__(self) > 0
+
+
+def _noting(name: str) -> Callable[..., Any]:
+    def method(text: Text, *args: Any, **kwargs: Any) -> Any:
+        text.is_read |= not sys._getframe(1).f_globals["__name__"].startswith(_MAY_READ)
+        return getattr(str, name)(text, *args, **kwargs)
+
+    return method
+
+
+for _name in (*_READS, *(name for name in vars(str) if name[0] != "_" and name != "maketrans")):
+    setattr(Text, _name, _noting(_name))
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Explored:
     """One function, and all that has been found out about it."""
 
     entry: Entry
-    steering: set[str] = field(default_factory=set)
+    steering: dict[str, str] = field(default_factory=dict)  # arguments, each with how it shows
     cases: list[Case] = field(default_factory=list)
     ways: list[Way] = field(default_factory=list)
     forks: Counter[tuple[object, ...]] = field(default_factory=Counter)  # that have led to a path
@@ -144,9 +144,10 @@ class Explorer:
             )
         except ExportError as error:
             self._open([x.origin for x in error.findings if x.code in ("capture-failed", "loop")])
-            self._steer(each, each.free if case.is_needed else ())
+            self._steer(each, each.free if case.is_needed else (), error.findings[0].why)
             raise
-        self._steer(each, path.steering)
+        steering = path.steering | (set() if each.ways else path.untokenized)
+        self._steer(each, steering, "Python reads it, and not only an operator or a tokenizer")
         pins = [x for x in path.conditions.values() if x.fixes_a_number] + path.guards * bool(axes)
         self._open([x.origin for x in pins if x.fixes_a_number and "a slice" not in x.text])
         findings = result_findings(path.results, case.expected)
@@ -191,7 +192,7 @@ class Explorer:
             return None if case.is_needed else self._drop(each, case)
         tests = TestSet(each.outputs, [Trial(case.label, [], case.expected)])
         for _, how in () if is_hurried else tests.verdict([results], FP32_TOLERANCE).failures:
-            self._steer(each, each.free)
+            self._steer(each, each.free, f"with any value allowed, {how}")
             why = "Python keeps something of the example that differs here, such as a count"
             raise ExportError([Finding("mismatch", f"in the recorded pipeline, {how}", why=why)])
         return None
@@ -250,10 +251,10 @@ class Explorer:
                 each.ways, each.forks = [], Counter()
             raise _Again
 
-    def _steer(self, each: Explored, names: Collection[str]) -> None:
+    def _steer(self, each: Explored, names: Collection[str], why: str) -> None:
         """These arguments then take only the values that were shown."""
         if names:
-            each.steering.update(names)
+            each.steering |= dict.fromkeys(names, why)
             each.cases, each.ways, each.forks, each.has_other_cases = [], [], Counter(), False
             raise _Again
 

@@ -148,7 +148,13 @@ class Pipelines(Plan):
         for argument in (x for x in each.arguments if x.name in each.steering):
             if len(argument.choices or ()) > 1:
                 message = f"{argument.name} steers Python, so it can only be {written(argument)}"
-                yield Finding("guard", message, "warning", next="`choices` adds other values")
+                yield Finding(
+                    "guard",
+                    message,
+                    "warning",
+                    why=each.steering[argument.name],
+                    next="`choices` adds other values",
+                )
         forked = Counter(origin for *_, origin in each.forks)
         for claim in each.ways[0].path.conditions.values():
             if claim.is_asked and claim.origin not in forked:
