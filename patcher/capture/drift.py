@@ -100,7 +100,8 @@ class _Observer:
             if before != after:
                 first |= dict.fromkeys(_cells(code, name), before)
         pairs = ((place, before, _extent(place.get())) for place, before in first.items())
-        return [place for place, a, b in pairs if None not in (a, b) and a != b == b]
+        changed = ((place, b > a) for place, a, b in pairs if None not in (a, b) and a != b == b)
+        return [place for place, grew in changed if grew or type(place.get()) in (int, float)]
 
     def _note(self, place: _Place, code: CodeType, depth: int, sizes_only: bool = False) -> None:
         value = place.get()

@@ -4,7 +4,7 @@ A graph holds what an earlier call left behind as a constant, and a long delay h
 few trials.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,17 +34,17 @@ class Leftovers(DispatchMode):
         # By storage. One with values of an earlier call has the place that first read them.
         self._current, self._earlier = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
-    def run(self, inputs: Sequence[Tensor]) -> Any:
-        """What `run_reference` returns. Hold no earlier result, which would look left over."""
+    def run(self, inputs: Sequence[Tensor], call: Callable[..., Any] = run_reference) -> Any:
+        """What `call` returns. Hold no earlier result, which would look left over."""
         self._calls += 1
         self._earlier.update(dict.fromkeys(self._current))
         self._current.clear()
         if self._calls > 1 and not self._earlier:  # the model keeps nothing
-            return run_reference(self._subject, inputs)
+            return call(self._subject, inputs)
         inputs = [x.clone() for x in inputs]
         self._current.update(dict.fromkeys(_storages(inputs)))
         with self:
-            result = run_reference(self._subject, inputs)
+            result = call(self._subject, inputs)
         for storage in _storages(tensors_in(result)):
             if storage in self._earlier:
                 raise ExportError([state_finding(self._earlier[storage] or Origin())])

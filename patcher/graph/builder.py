@@ -25,13 +25,18 @@ class GraphBuilder:
         self.graph = Graph() if graph is None else graph
         self.locate = locate
         self._constants: dict[Hashable, Node] = {}
+        self._weights: dict[int, tuple[Tensor, Hashable]] = {}  # each with its key, by its id
         self._keys_by_storage: defaultdict[int, list[Hashable]] = defaultdict(list)
 
     def input(self, name: str, tensor_type: TensorType) -> Node:
         return self._annotate(self.graph.placeholder(name), tensor_type)
 
     def constant(self, value: Tensor) -> Node:
-        key = _identity(value)
+        # A loop meets the same weights again and again, and reading them is what takes time.
+        key = self._weights.get(id(value), (None, None))[1]
+        if key not in self._constants:
+            key = _identity(value)
+            self._weights |= {id(value): (value, key)} if type(value) is torch.nn.Parameter else {}
         if key not in self._constants:
             node = self.graph.create_node("get_attr", f"constant_{len(self.graph.nodes)}")
             node.meta["constant"] = value.detach()
@@ -41,6 +46,7 @@ class GraphBuilder:
 
     def release(self, storage: int) -> None:
         """Gives the constants in `storage` memory of their own, before it is overwritten."""
+        self._weights.clear()
         for key in self._keys_by_storage.pop(storage, []):
             node = self._constants.pop(key)
             node.meta["constant"] = node.meta["constant"].clone()

@@ -1,6 +1,7 @@
 """Inputs, each with what the unpatched model makes of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -66,29 +67,33 @@ def example_trials(subject: Subject, carries_state: bool = True) -> list[Trial]:
     trials = []
     for number, inputs in enumerate(subject.examples, 1):
         label = "the example" if number == 1 else f"example {number}"
-        try:
-            watched = partial(run_without_drift, carries_state=carries_state)
-            with rolled_back(subject.root):
-                result = (watched if number == 1 else run_reference)(subject, inputs)
-                trials.append(Trial(label, inputs, as_arrays(result)))
-        except ExportError:
-            raise
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            shapes = ", ".join(
-                f"{n} {list(x.shape)}" for n, x in zip(subject.names, inputs, strict=True)
-            )
-            finding = Finding(
-                "model-failed",
-                f"the model fails in PyTorch on {label} ({shapes})",
-                origin=Locator(subject.root).of_error(error),
-                why=summarize(error),
-                next="check the inputs' order, shapes and dtypes",
-            )
-            raise ExportError(
-                [diagnose(subject, inputs, is_second=number > 1) or finding]
-            ) from error
+        watched = partial(run_without_drift, carries_state=carries_state)
+        with model_failure_explained(subject, inputs, label), rolled_back(subject.root):
+            result = (watched if number == 1 else run_reference)(subject, inputs)
+            trials.append(Trial(label, inputs, as_arrays(result)))
     return trials
+
+
+@contextmanager
+def model_failure_explained(subject: Subject, inputs: list[Tensor], label: str) -> Iterator[None]:
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        pairs = zip(subject.names, inputs, strict=True)
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in pairs)
+        finding = Finding(
+            "model-failed",
+            f"the model fails in PyTorch on {label} ({shapes})",
+            origin=Locator(subject.root).of_error(error),
+            why=summarize(error),
+            next="check the inputs' order, shapes and dtypes",
+        )
+        is_second = inputs is not subject.examples[0]
+        found = diagnose(subject, inputs, is_second=is_second) if inputs else None
+        raise ExportError([found or finding]) from error
 
 
 class FreshTrials:

@@ -68,4 +68,4 @@ if __name__ == "__main__":
             found = measured(PIPELINES[name](), Path(folder), "--arm" in sys.argv)
         print(f"{name}: {', '.join(f'{key} {x:.3g}' for key, x in found.items())}", flush=True)
         worst = max(worst, *(x for key, x in found.items() if key.startswith("error")))
-    sys.exit(worst > TOLERANCE)
+    sys.exit(int(worst > TOLERANCE))

@@ -166,11 +166,14 @@ def test_a_generator_that_runs_on_gives_noise(tmp_path):
 
 
 def test_an_interrupt_leaves_no_mode_on(tmp_path):
-    from torch.utils._python_dispatch import _get_current_dispatch_mode
-    from torch.utils.flop_counter import FlopCounterMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **(kwargs or {}))
 
     def model(x):
-        FlopCounterMode(display=False).__enter__()  # as if the interrupt came before its `try`
+        Passing().__enter__()  # as if the interrupt came before its `try`
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -89,9 +89,11 @@ def test_a_text_is_free_only_if_a_tokenizer_alone_reads_it():
     result.assert_matches("Ein Text, den der Export nie sah")
     spelt_out = table(torch.tensor([tokenizer("[ SEP ]").input_ids])).mean(1)
     torch.testing.assert_close(result("[SEP]"), spelt_out)
-    result = planned(lambda text: embed(text) * (2 if "!" in text else 1), ("a cat",))
+    result = planned(
+        lambda text, x: embed(text) * x * (2 if "!" in text else 1), ("a cat", randn(4))
+    )
     with pytest.raises(patcher.UsageError, match="text must be 'a cat'"):
-        result("a cat!")
+        result("a cat!", randn(4))
 
 
 def test_every_combination_of_choices_has_a_path():

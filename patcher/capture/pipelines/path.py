@@ -11,7 +11,6 @@ import sympy
 import torch
 from torch import Tensor
 
-from patcher.capture.attributes import changed_leaves, snapshot
 from patcher.capture.capture import failure_as_finding, fakes_of
 from patcher.capture.dynamic import namespaces_of, shadowed
 from patcher.capture.origins import Locator
@@ -65,7 +64,6 @@ class Path:
     untokenized: set[str]
     patches: Counter[Patch]
     findings: list[Finding]
-    changes_model: bool
 
 
 def record_path(
@@ -89,7 +87,6 @@ def record_path(
 
     own = [x.__globals__ for x in root.functions if x.__code__.co_filename in open_files]
     with rolled_back(root):
-        before = snapshot(root)
         with failure_as_finding(locator, recorder), whole_operators(), announce_export():
             with (
                 recorder,
@@ -107,7 +104,6 @@ def record_path(
                 message = "a loop whose count varies is left before its end"
                 raise ExportError([Finding("loop", message, origin=origin, next="cut its range")])
             recorder.builder.graph.output([*map(recorder.node, results_in(result))])
-        changes = changed_leaves(before, snapshot(root), recorder.has_written)
         recorder.release_written()
     locator.outermost = None
     texts = {name: x for name, x in given.items() if isinstance(x, Text)}
@@ -123,7 +119,6 @@ def record_path(
         {name for name, x in texts.items() if not x.is_tokenized},
         applied.calls,
         applied.findings,
-        bool(changes),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, product
 from typing import Any
 
@@ -11,20 +12,23 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from patcher.capture.attributes import changed_leaves, snapshot
+from patcher.capture.drift import run_without_drift
 from patcher.capture.leftovers import Leftovers, state_finding
 from patcher.capture.pipelines.path import Path
 from patcher.capture.pipelines.reach import Reach
 from patcher.capture.reference import run_reference
-from patcher.capture.state import rolled_back
+from patcher.capture.state import rolled_back, watching_writes
 from patcher.errors import ExportError, UsageError
 from patcher.graph.host_calls import HostCall
 from patcher.report.findings import Origin
 from patcher.runtime.pipelines import CHOICE, NUMBER, TEXT, place_among
 from patcher.runtime.schedule import Argument
 from patcher.sources.memory import raise_if_out_of_memory
+from patcher.sources.subject import Subject
 from patcher.tasks.pipeline.entries import Bound, Entry, Values
 from patcher.verify.fresh import Spread, draw, vocabulary_sizes
-from patcher.verify.trials import as_arrays, example_trials
+from patcher.verify.trials import as_arrays, model_failure_explained
 
 _MOST_COMBINATIONS = 64
 _TEXTS = "Größe, naïve: 2 cats  &\t東京!", "", "a"
@@ -49,7 +53,9 @@ def combination_of(values: Values, arguments: Sequence[Argument]) -> tuple[Any, 
 def needed_cases(entry: Entry, arguments: Sequence[Argument], root: Reach) -> list[Case]:
     """The examples, and one of them again for each other combination of choices."""
     cases = [
-        _answered(Case("the example" if n == 1 else f"example {n}", x, True, seed=n), entry, root)
+        _answered(
+            Case("the example" if n == 1 else f"example {n}", x, True, seed=n), entry, root, n == 1
+        )
         for n, x in enumerate(entry.examples, 1)
     ]
     chosen = [x for x in arguments if x.dtype == CHOICE]
@@ -72,10 +78,26 @@ def _on_any_example(label: str, changed: Values, entry: Entry, root: Reach) -> C
     )
 
 
-def _answered(case: Case, entry: Entry, root: Reach) -> Case:
+def _answered(case: Case, entry: Entry, root: Reach, is_first: bool = False) -> Case:
     """It raises with the cause, such as an input of the wrong shape."""
-    case.expected = example_trials(Bound(entry, case.values, root, case.seed), False)[0].expected
+    subject = Bound(entry, case.values, root, case.seed)
+    with model_failure_explained(subject, subject.examples[0], case.label), rolled_back(root):
+        run = _run_without_state if is_first else run_reference
+        case.expected = as_arrays(run(subject, subject.examples[0]))
     return case
+
+
+def _run_without_state(subject: Subject, inputs: list[Tensor]) -> list[Tensor]:
+    """If a call changes the pipeline's objects, the next must not read what it has left."""
+    leftovers, before = Leftovers(subject), snapshot(subject.root)
+    with watching_writes() as is_written:
+        first = leftovers.run(inputs, partial(run_without_drift, carries_state=False))
+    first = [torch.from_numpy(x) for x in as_arrays(first)]  # which are no leftovers
+    if changed_leaves(before, snapshot(subject.root), is_written):
+        pairs = zip(as_arrays(first), as_arrays(leftovers.run(inputs)), strict=True)
+        if not all(np.array_equal(a, b, a.dtype.kind == "f") for a, b in pairs):
+            raise ExportError([state_finding(Origin())])
+    return first
 
 
 def is_answered(case: Case, entry: Entry, root: Reach) -> bool:
@@ -88,18 +110,6 @@ def is_answered(case: Case, entry: Entry, root: Reach) -> bool:
         raise_if_out_of_memory(error)
         return False
     return not any(np.isnan(x).any() for x in case.expected)
-
-
-def require_no_state(case: Case, entry: Entry, root: Reach) -> None:
-    """For a pipeline that changes its objects: no call may read what the one before has left."""
-    subject = Bound(entry, case.values, root, case.seed)
-    with rolled_back(root):
-        leftovers = Leftovers(subject)
-        first, second = (as_arrays(leftovers.run(subject.examples[0])) for _ in range(2))
-    if not all(
-        np.array_equal(a, b, a.dtype.kind == "f") for a, b in zip(first, second, strict=True)
-    ):
-        raise ExportError([state_finding(Origin())])
 
 
 def _selects(node: Node) -> bool:

@@ -30,7 +30,6 @@ from patcher.tasks.pipeline.cases import (
     combination_of,
     is_answered,
     needed_cases,
-    require_no_state,
 )
 from patcher.tasks.pipeline.entries import Entries, Entry
 from patcher.tasks.pipeline.running import InTorch, Samples
@@ -39,7 +38,7 @@ from patcher.verify.trials import Trial
 
 # Multiply-adds. Further cases are added while all runs together stay within the first, and a run
 # past the second is hurried.
-_WORK_FOR_CASES, _LONG_RUN = 1e12, 2.5e11
+_WORK_FOR_CASES, _LONG_RUN = 1e11, 2e10
 _SAMPLES = 3
 _MOST_SMALL_CASES = 8
 
@@ -164,11 +163,13 @@ class Explorer:
         step("Running the pipeline on other inputs")
         each.has_other_cases, way = True, each.ways[0]
         room = int(_WORK_FOR_CASES // max(work, 1)) - len(each.cases)
-        if way.path.changes_model:
-            require_no_state(way.case, each.entry, self._root)
         others = OtherCases(each.entry, each.arguments, [*each.cases], self._root)
-        # A float that reaches a branch, and a size that varies, need a case whatever it costs.
-        is_varied = any("?" in (x.shape or ()) for x in each.arguments) or way.path.counts
+        # No value can leak into a graph from fake tensors. Sizes and texts can, whatever it costs.
+        is_varied = (
+            way.path.program.sizes.symbols
+            or way.path.counts
+            or any(x.dtype == TEXT for x in each.arguments)
+        )
         each.cases += islice(others.fresh(way.path), max(room, 2 if is_varied else 0))
         each.cases += others.for_other_paths(way.path) if self._seeks_paths else ()
 
