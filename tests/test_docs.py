@@ -81,7 +81,7 @@ def test_the_conversions_in_the_readme(cli):
     Image.fromarray(skimage.data.chelsea()).save("photo.jpg")
     lines = re.findall(r"(?m)^\$ (?!pip )(.*)", (ROOT / "README.md").read_text())
     print(printed := "".join(run_line(line, cli) for line in lines))
-    assert printed.count("Verified") == 4
+    assert printed.count("Verified") == 5
     assert all(word in printed for word in ("resnet18", "layers in int8", "Paris", "cat"))
 
 

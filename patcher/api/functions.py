@@ -63,7 +63,8 @@ def export(
         "pnnxparam": pnnxparam, "pnnxbin": pnnxbin, "pnnxpy": pnnxpy, "pnnxonnx": pnnxonnx,
         "ncnnparam": ncnnparam, "ncnnbin": ncnnbin, "ncnnpy": ncnnpy, "ptpath": ptpath,
     }  # fmt: skip
-    options = Options.of(fp16=bool(fp16), **keywords)
+    is_placed = any(path is not None for key, path in paths.items() if key != "ptpath")
+    options = Options.of(fp16=bool(fp16), has_own_paths=is_placed, **keywords)
     find_targets(options.target)  # so that a wrong name fails before the model runs
     notes = apply_pnnx_settings(
         device, names_in(customop or ()), names_in(moduleop or ()), optlevel

@@ -162,9 +162,11 @@ class CountingRecorder(ModelRecorder):
         needs = (self._need(node, example, least) for example in self._examples)
         bound = bounds.given or bounds.choose(len(self.counts), needs) * unit
         if most is not None and (bound >= most if is_fixed(bound, most) else not bounds.given):
+            bounds.guessed |= not is_fixed(most)  # its cost is quadratic, so sizes have a limit
             return most
         low, high = self._interval(node, self._example)
         if bounds.unit or low < 0 or high > bound:
+            bounds.guessed = True
             limit = (
                 f"{bound:,}" if is_fixed(bound) else f"{HEADROOM} times what the examples suggest"
             )

@@ -31,7 +31,7 @@ def make_job(
 ) -> Job:
     """`words` are pnnx's arguments, and `given` has the options that were set."""
     settings = parse_settings(words)
-    options = Options.of(fp16=settings.fp16, **given)
+    options = Options.of(fp16=settings.fp16, has_own_paths=settings.paths, **given)
     for shape in (*(settings.inputshape or ()), *(settings.inputshape2 or ())):
         SizeLimits(options.max_elements, options.max_rank).check(shape)
     find_targets(options.target, options.limit)  # so that a wrong name fails before torch loads

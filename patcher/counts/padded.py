@@ -30,6 +30,7 @@ class Bounds:
     given: int | None  # by the user
     unit: tuple[int, int] | None  # the input and the axis that they are multiples of
     multiples: dict[int, int] = field(default_factory=dict)  # by the count's number
+    guessed: bool = False  # whether an input can pass one of them
 
     def choose(self, number: int, needs: Iterable[tuple[float, int]]) -> int:
         """`needs` has, for each example, the size that is wanted and the unit's."""

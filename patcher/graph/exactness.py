@@ -44,6 +44,8 @@ _EXACT_ON_WHOLE_NUMBERS = families("sum cumsum mean pow") | _ROUNDED_DIVISIONS
 _WITH_SPECIAL_CASES = families(
     "grid_sampler grid_sampler_2d grid_sampler_3d scaled_dot_product_attention"
 )
+_TAKE_ANGLES = families("sin cos polar remainder fmod frac")
+_KEEP_ANGLES = MOVES | CASTS | families("add sub rsub mul div neg upsample_linear1d")
 _NORMS = families("layer_norm group_norm instance_norm rms_norm")
 NARROW = torch.uint8, torch.int8, torch.int16
 NARROW_ARITHMETIC = [aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.square, aten.pow]
@@ -84,7 +86,17 @@ def decisive_nodes(program: Program) -> set[Node]:
         operands = [x for x in node.all_input_nodes if x in exact and is_float(x)]
         if is_step(node) or node in decisive:
             decisive.update(operands)
-    return decisive.union(filter(_has_special_cases, program.live_nodes()))
+    return decisive.union(filter(_has_special_cases, program.live_nodes()), _phases(program))
+
+
+def _phases(program: Program) -> set[Node]:
+    """The running sums that become angles, in which only the error modulo a turn counts."""
+    angles: set[Node] = set()
+    for node in reversed(program.live_nodes()):
+        if family_of(node) in _TAKE_ANGLES or (node in angles and family_of(node) in _KEEP_ANGLES):
+            angles.update(node.all_input_nodes)
+    sums = (node for node in angles if family_of(node) is aten.cumsum)
+    return {node for node in sums if is_float(node.all_input_nodes[0])}
 
 
 def _has_special_cases(node: Node) -> bool:

@@ -48,6 +48,11 @@ class Claim:
     fixes_a_number: bool = False  # because Python wanted it as a plain one
     is_asked: bool = False  # by the pipeline's own code, and not by an operator of its operands
 
+    @property
+    def condition(self) -> str:
+        """The text without its place."""
+        return self.text.partition(", at ")[0]
+
 
 def _index_select(given: dict[str, Any], ndim: int) -> Sequence[Any]:
     return given["self"], *[None] * (given["dim"] % ndim), given["index"]
@@ -78,6 +83,7 @@ AS_HOST_FUNCTION: dict[str, tuple[str, Callable[[dict[str, Any], int], Sequence[
     "repeat_interleave": ("repeat", _named("self repeats dim")),
     "sort": ("sort", _named("self dim descending k")),
     "topk": ("sort", _named("self dim largest k")),
+    "searchsorted": ("search", _named("sorted_sequence self right")),
     "_unique2": ("unique", _named("self sorted")),
     "unique_consecutive": ("unique", _named("self sorted")),
     "bincount": ("histogram", _named("self weights minlength")),

@@ -24,6 +24,7 @@ from patcher.torch_private import OpOverload, fake_view, fake_with_layout, schem
 aten = torch.ops.aten
 
 _CONVOLUTIONS = {aten.conv1d.default, aten.conv2d.default, aten.conv3d.default}
+_RECURRENT = {aten.gru.input, aten.rnn_tanh.input}
 _KEEP_SHAPE = {aten.clone.default, aten.cumsum.default, aten.log_softmax.int, aten.softmax.int}
 
 
@@ -34,6 +35,8 @@ def infer(sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     if op.overloadpacket.__name__.startswith("fft_"):
         # The norm changes no shape, and its square root would fix a dynamic size.
         args = tuple(None if isinstance(value, str) else value for value in args)
+    if op in _RECURRENT and not is_fixed(*args[0].shape):
+        return _recurrent(sizes, *args)
     if op.overloadpacket in (aten.squeeze, aten.squeeze_copy):
         _note_unsqueezed(sizes, *args)
     if "pool" in op.__name__ and (result := _pooled_upwards(sizes, op, args, kwargs)) is not None:
@@ -144,6 +147,12 @@ def _sample(x: Tensor) -> Tensor:
     """Laid out as `x` is for the example."""
     layout = (list(map(example_of, each)) for each in (x.shape, x.stride()))
     return torch.empty_strided(*layout, device="meta")
+
+
+def _recurrent(sizes: Sizes, x: Tensor, state: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    """PyTorch would unroll it, which fixes the length."""
+    width = state.shape[-1] * (1 + options[-2])
+    return tuple(sizes.fake(TensorType(s, x.dtype)) for s in ((*x.shape[:-1], width), state.shape))
 
 
 def _note_unsqueezed(sizes: Sizes, x: Tensor, dims: Any = None) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from patcher.graph.evaluate import evaluate
+from patcher.graph.host_calls import ON_HOST
 from patcher.graph.ir import Program, ancestors, leaves, type_of
 from patcher.graph.sizes import Binding, expression_of, is_fixed, substitute
 from patcher.graph.types import SYMBOLIC
@@ -86,5 +87,6 @@ def lookups_by_position(program: Program) -> Iterator[Lookup]:
         for index, dim in pairs:
             length = type_of(arguments[0]).shape[dim]
             sources = ancestors(program.graph, [index])
-            if is_fixed(length) and not any(source.op == "placeholder" for source in sources):
+            is_data = any(x.op == "placeholder" or x.meta.get(ON_HOST) for x in sources)
+            if is_fixed(length) and not is_data:
                 yield Lookup(program, index, length)

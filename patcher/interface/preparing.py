@@ -27,13 +27,15 @@ from patcher.lowering.blobs import blob_findings
 from patcher.report.findings import Finding
 from patcher.report.progress import step
 from patcher.report.summary import AppliedPatch, Report
-from patcher.runtime.manifest import GUARD
+from patcher.runtime.manifest import COUNT, GUARD
 from patcher.sources.spec import CaptureOptions
 from patcher.sources.structure import Structure
 from patcher.sources.subject import Subject
 from patcher.verify.test_set import TestSet
 from patcher.verify.ties import with_stable_ties
 from patcher.verify.trials import FreshTrials, Trial, example_trials
+
+GUESSED = "a size follows the values, and has no bound"
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,14 @@ def lower_recorded(
     return Lowered(
         subject, graph, lowering.program, captured.results, examples, others, places, report
     )
+
+
+def without_guesses(lowered: Lowered) -> Lowered:
+    """It raises if an output is padded to a bound that only the examples suggest."""
+    is_padded = any(extra.role == COUNT for extra in lowered.subject.extra_outputs)
+    if is_padded and lowered.subject.bounds and lowered.subject.bounds.guessed:
+        raise ExportError([Finding("unsupported-op", GUESSED)])
+    return lowered
 
 
 def with_test_set(lowered: Lowered) -> Prepared:

@@ -1,5 +1,6 @@
 """Tiny sizes take other paths in ncnn, so the valid range starts where it is proved."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from patcher.errors import ExportError
@@ -11,7 +12,7 @@ from patcher.sources.subject import shapes_of
 from patcher.verify.test_set import TestSet, Verdict
 from patcher.verify.trials import Trial
 
-_SMALL_SIZES = 4
+_SMALL_SIZES, _MOST_SEARCHED = 4, 1 << 14
 
 
 def proved_sizes(
@@ -21,8 +22,10 @@ def proved_sizes(
         return valid
     bindings = [prepared.captured.sizes.bind(shapes_of(x)) for x in prepared.tests.inputs]
     proved: Binding = {s: min(binding[s] for binding in bindings) for s in valid.ranges}
-    rungs = []
-    for number, sizes in enumerate(valid.lowest(proved, _SMALL_SIZES)):
+    rungs, lowest = [], valid.lowest(proved, _SMALL_SIZES)
+    if lowest and not prepared.fresh.at_sizes(lowest[-1]):
+        lowest = _lowest_for_the_model(valid.lowest(proved, _MOST_SEARCHED), prepared)
+    for number, sizes in enumerate(lowest):
         alone = [{**proved, s: sizes[s]} for s in sizes if number == 0 and len(sizes) > 1]
         others = [prepared.fresh.at_sizes(each) for each in alone if valid.allows(each)]
         if trial := prepared.fresh.at_sizes(sizes):
@@ -39,6 +42,12 @@ def proved_sizes(
         if passes([trial for _, trials in rungs[start:] for trial in trials]):
             return valid.starting_at(sizes)
     return valid.starting_at(proved)
+
+
+def _lowest_for_the_model(rising: list[Binding], prepared: Prepared) -> list[Binding]:
+    """It may need more than the graph knows of, as a reflection needs more than its width."""
+    first = bisect_left(rising, True, key=lambda sizes: bool(prepared.fresh.at_sizes(sizes)))
+    return rising[:_SMALL_SIZES][:first] + rising[first : first + _SMALL_SIZES]
 
 
 def _has_its_shapes(program: Program, trial: Trial) -> bool:

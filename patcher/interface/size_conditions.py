@@ -128,6 +128,19 @@ def valid_sizes(captured: Program, lowered: Program, verified: Inputs) -> ValidS
     return ValidSizes(ranges, plain_conditions(others, ranges))
 
 
+def limits_of_tables(program: Program, example: Binding) -> list[sympy.Basic]:
+    """The sizes past which a position would leave its table, each with the others as they are."""
+    lookups = [*lookups_by_position(program)]
+
+    def largest(symbol: sympy.Symbol) -> int | None:
+        return _last_true(
+            example[symbol], lambda n: all(x.fits({**example, symbol: n}) for x in lookups)
+        )
+
+    found = {symbol: largest(symbol) for symbol in program.sizes.free_symbols if lookups}
+    return [sympy.Le(symbol, most) for symbol, most in found.items() if most]
+
+
 def _factors(size: sympy.Basic) -> Sequence[sympy.Basic]:
     """`height * width` is positive if both are, and each of those is a plain bound."""
     parts = sympy.Mul.make_args(size)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from patcher.errors import Unsupported, summarize
@@ -115,7 +116,9 @@ class Lowerer(Rewriter):
             why = "it draws random numbers, and ncnn has no layer for that"
             advice = "draw them outside, and pass them as an input"
             return self._give_up(*call, "; ".join(reasons) or why, advice)
-        for function in () if reasons else decompositions(op):
+        # Rules read a complex value off this call. Its definition would only limit the sizes.
+        is_pair = op is torch.ops.aten.complex.default
+        for function in () if reasons or is_pair else decompositions(op):
             patch = Patch(function, (), ALIAS if op.is_view else DECOMPOSED)
             key = function.__qualname__ if hasattr(function, "__qualname__") else "", shapes
             if result := self._attempt(patch, key, call, [], name=str(op.overloadpacket)):

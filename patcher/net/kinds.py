@@ -15,7 +15,7 @@ class Binary(IntEnum):
 
 
 class Unary(IntEnum):
-    NEG, FLOOR, CEIL, EXP, TANH, ROUND, TRUNC, SIGN = 1, 2, 3, 7, 16, 18, 19, 20
+    NEG, FLOOR, CEIL, EXP, SIN, COS, TANH, ROUND, TRUNC, SIGN = 1, 2, 3, 7, 9, 10, 16, 18, 19, 20
 
 
 MOVE_VALUES = frozenset({

@@ -100,10 +100,10 @@ class Replay(ForeignModel):
         for number in last.keys() - self._outputs:
             self._spent[last[number]].append(number)
 
-    def forward(self, **inputs: Tensor) -> list[Tensor]:
+    def forward(self, /, **inputs: Tensor) -> list[Tensor]:
         return self.replay(lambda origin: None, **inputs)
 
-    def replay(self, at: Callable[[Origin | None], None], *args: Any, **inputs: Any) -> Any:
+    def replay(self, at: Callable[[Origin | None], None], /, *args: Any, **inputs: Any) -> Any:
         tensors: dict[int, Any] = {
             -1 - place: inputs[name] for place, name in enumerate(self.names)
         }

@@ -117,8 +117,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tape_of(path: Path, constants: Constants) -> Tape:
-    return Tape(_live(_Reader(path, constants).ops()))
+def tape_of(path: Path, constants: Constants, needs_a_graph: bool) -> Tape:
+    """If the host does all the work and a graph is needed, one copies the first output."""
+    *ops, end = _live(_Reader(path, constants).ops())
+    if needs_a_graph and all(op.is_on_host for op in ops) and end.args[0].constant is None:
+        (first, *others), copy = end.args, replace(end.args[0], name="")
+        ops.append(Op(aten.maximum.default, (first, first), gives=[copy]))
+        end = replace(end, args=(copy, *others))
+    return Tape([*ops, end])
 
 
 class _Reader:

@@ -7,7 +7,7 @@ from patcher.diagnose.locating import Route, mismatches
 from patcher.errors import ExportError, Journal
 from patcher.interface.preparing import Prepared, with_test_set
 from patcher.pipeline.convert import convert
-from patcher.pipeline.frame import framed
+from patcher.pipeline.frame import each_part, framed
 from patcher.pipeline.part import lower_part
 from patcher.report.summary import Report
 from patcher.sources.options import Options
@@ -29,9 +29,10 @@ def check_model(subject: Subject, options: Options) -> Report:
         if subject.is_foreign and targets.each:
             return journal.report + check_onnx_file(subject, targets, workspace.folder)
         plan = task_named(options.task)(subject, options, workspace.folder)
+        plan, parts = each_part(plan, lambda part: proved_in_torch(part, options))
         journal.add(plan.report)
-        for part in plan.parts():
-            journal.add((ready := proved_in_torch(part, options)).report)
+        for ready in parts:
+            journal.add(ready.report)
             risks = weight_risks(ready.program) if options.fp16 else []
             journal.add(risk_findings(risks, "`convert` keeps its layer in fp32"))
             folder = new_folder(workspace.folder)

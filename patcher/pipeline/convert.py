@@ -10,7 +10,7 @@ from patcher.bundle.bundle import Bundle
 from patcher.bundle.destinations import Destinations
 from patcher.bundle.publishing import publish, record_of
 from patcher.errors import ExportError, Journal
-from patcher.pipeline.frame import framed
+from patcher.pipeline.frame import each_part, framed
 from patcher.pipeline.part import convert_part
 from patcher.pipeline.proving import Proved, on_request, proved
 from patcher.precision.quantize.choosing import Quantized, quantize
@@ -50,7 +50,9 @@ def convert(
         check_calibration(subject, options.quantization)
         plan = task_named(options.task)(subject, options, workspace.folder)
         journal.add(notes)
-        plan, parts = _converted(plan, targets, destinations, workspace)
+        plan, parts = each_part(
+            plan, lambda x: convert_part(x, options, targets, destinations, workspace)
+        )
         journal.add(sum((part.report for part in parts), plan.report))
 
         cases = plan.cases(lambda: Cases.of(parts[0].prepared, parts[0].route))
@@ -77,28 +79,13 @@ def convert(
         journal.add(proved(proof.files, asked, workspace, cases.explain).report)
 
         if destinations:
+            side_files = first.side_files if plan.has_side_files else {}
             record = record_of(journal.report, bundle, tests.inputs) | plan.described()
             places = plan.destinations(destinations)
-            journal.add(publish(proof.files, proof.digest, record, first.side_files, places))
+            journal.add(plan.limits(bundle.graphs))
+            journal.add(publish(proof.files, proof.digest, record, side_files, places))
     report = replace(journal.report, layers=with_forms(journal.report.layers, bundle))
     return Export(first, plan.as_module(), report)
-
-
-def _converted(
-    plan: Plan, targets: Targets, destinations: Destinations, workspace: Workspace
-) -> tuple[Plan, list[Converted]]:
-    try:
-        with Journal() as journal:
-            journal.add(plan.report)
-            parts = []
-            for part in plan.parts():
-                parts.append(convert_part(part, plan.options, targets, destinations, workspace))
-                journal.add(parts[-1].report)
-        return plan, parts
-    except ExportError:
-        if not (plainer := plan.plainer()):
-            raise
-    return _converted(plainer, targets, destinations, workspace)  # retry: with fewer dynamic sizes
 
 
 def _precise_to_the_end(

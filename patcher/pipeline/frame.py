@@ -1,14 +1,16 @@
 """The frame around every run."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 from patcher.capture.patch_engine import without_patches
 from patcher.capture.state import borrowed
 from patcher.devices.device import Device
 from patcher.errors import ExportError, Journal, PatcherError, UsageError, nearest_hint, summarize
+from patcher.interface.preparing import Prepared
 from patcher.lowering.loops import recurrences
 from patcher.lowering.rules import load_rules
 from patcher.plugins import MODULE_PATCHES, RULES, load_plugins
@@ -16,9 +18,12 @@ from patcher.report.findings import Finding, merge_repeats
 from patcher.sources.memory import raise_if_out_of_memory
 from patcher.sources.options import Options
 from patcher.sources.subject import ForeignModel, Subject
+from patcher.tasks.plan import Converted, Part, Plan
 from patcher.toolchain.files import scratch_folder
 from patcher.toolchain.versions import require_recent_tools
 from patcher.verify.proof import Workspace
+
+_Done = TypeVar("_Done", Converted, Prepared)
 
 
 @contextmanager
@@ -49,6 +54,22 @@ def framed(subject: Subject, options: Options) -> Iterator[tuple[Journal, Worksp
             finding = Finding("internal-error", message, why=summarize(error), log=log)
             raise ExportError([finding, *journal.report.findings]) from error
     journal.report = replace(journal.report, findings=merge_repeats(journal.report.findings))
+
+
+def each_part(plan: Plan, work: Callable[[Part], _Done]) -> tuple[Plan, list[_Done]]:
+    """With the plan that it came to in the end."""
+    try:
+        with Journal() as journal:
+            journal.add(plan.report)
+            done = []
+            for part in plan.parts():
+                done.append(work(part))
+                journal.add(done[-1].report)
+        return plan, done
+    except ExportError as error:
+        if not (other := plan.instead(error)):
+            raise
+    return each_part(other, work)  # retry: cut at a count, or with fewer dynamic sizes
 
 
 def _check_patch_names(names: tuple[str, ...]) -> None:

@@ -13,8 +13,16 @@ from patcher.diagnose.locating import Route
 from patcher.errors import ExportError, Journal
 from patcher.graph.ir import type_of
 from patcher.interface.describe import describe
+from patcher.interface.empty_inputs import with_empty_inputs
 from patcher.interface.input_limits import with_input_limits
-from patcher.interface.preparing import Lowered, Prepared, lower_recorded, record, with_test_set
+from patcher.interface.preparing import (
+    Lowered,
+    Prepared,
+    lower_recorded,
+    record,
+    with_test_set,
+    without_guesses,
+)
 from patcher.interface.proved_sizes import proved_sizes
 from patcher.interface.roles import with_initial_states
 from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_sizes
@@ -67,7 +75,8 @@ def lower_part(
     found = record(part.subject, options, has_loader, widen)
     if has_loader and found.reads_a_size:  # retry: an integer that cannot be frozen may be a count
         found = record(part.subject.counted(options.max_count), options, has_loader, False)
-    return lower_recorded(found, part.state, options, has_loader)
+    lowered = lower_recorded(found, part.state, options, has_loader)
+    return lowered if part.may_guess else without_guesses(lowered)
 
 
 def through_pnnx(
@@ -151,14 +160,16 @@ def _converted(
         journal.add(choice.findings)
         journal.add(require_right_graph(files, tests, route, options, targets, workspace))
 
-    def verdict_on(some: TestSet) -> Verdict:
-        return workspace.evidence(files, replace(on_this_cpu, tests=some)).verdict
+    def verdict_with(ports: Ports, some: TestSet) -> Verdict:
+        tried = files if ports is graph.ports else replace(graph, ports=ports).alone(folder)
+        return workspace.evidence(tried, replace(on_this_cpu, tests=some)).verdict
 
     if wanted:
-        valid = built.ports(proved_sizes(built.valid, ready, verdict_on))
-        graph = replace(
-            graph, ports=replace(graph.ports, sizes=valid.sizes, conditions=valid.conditions)
-        )
+        valid = built.ports(proved_sizes(built.valid, ready, partial(verdict_with, graph.ports)))
+        ports = replace(graph.ports, sizes=valid.sizes, conditions=valid.conditions)
+        if part.takes_random_inputs:
+            ports = with_empty_inputs(ports, graph.net, ready, verdict_with)
+        graph = replace(graph, ports=ports)
     if is_quantized or options.profile or options.report or is_costly(graph):
         origins, shapes = layer_origins(
             files, here, ready.program, tests.trials[0], graph.net.layers

@@ -19,6 +19,7 @@ from patcher.net.settings import OPERATION
 WHOLE = Reason("it computes with integers, masks or positions")
 DECIDES = Reason("it leads to a comparison or a rounding")
 COORDINATES = Reason("it is a lookup, or leads to the coordinates of one")
+PHASE = Reason("it leads to a phase, which grows with the length")
 CARRIED = Reason("it leads to state, in which rounding would add up")
 
 FED_BACK = Reason("its result comes back to it as state, so its rounding would add up")
@@ -42,7 +43,8 @@ def exact_layers(
     lookups = [layer for layer in net if layer.kind == "GridSample"]
     grids = [layer.name for layer in lookups] + [*_leading_to(net, (x.inputs[1] for x in lookups))]
     return (
-        dict.fromkeys(_leading_to(net, states), CARRIED)
+        dict.fromkeys(_phases(net), PHASE)
+        | dict.fromkeys(_leading_to(net, states), CARRIED)
         | dict.fromkeys(_leading_to(net, decided), DECIDES)
         | dict.fromkeys(grids, COORDINATES)
         | found
@@ -94,6 +96,15 @@ def _from_integers(net: Net, integer_inputs: Collection[str]) -> Iterator[str]:
         if _rounds(layer) or not (has_data or _gives_data(net, layer)):
             exact.update(layer.outputs)
             yield layer.name
+
+
+def _phases(net: Net) -> Iterator[str]:
+    """The layers that lead to a sine through a running sum, which grows with the length."""
+    summing = {x.name for x in net if x.kind == "CumulativeSum"}
+    for layer in net if summing else ():
+        is_wave = layer.kind == "UnaryOp" and layer.setting(OPERATION) in (Unary.SIN, Unary.COS)
+        if is_wave and summing & (before := _leading_to(net, layer.outputs)):
+            yield from before
 
 
 def _rounds(layer: Layer) -> bool:

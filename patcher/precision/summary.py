@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from patcher.bundle.bundle import Bundle, Graph
 from patcher.devices.device import Device
-from patcher.net.kinds import is_product
+from patcher.net.kinds import is_product, multiply_adds
 from patcher.precision.choosing import Choice
 from patcher.report.findings import Finding
 from patcher.report.summary import KeptLayer, LayerRecord, PrecisionSummary, Report
@@ -21,14 +23,13 @@ def is_costly(graph: Graph) -> bool:
 
 def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Report:
     """`devices` are those on which the files were proved."""
-    shares, listed, findings = [], [], []
+    shares, work, listed, findings = [], [], [], []
     predicted = max(choice.predicted_error for choice in choices)
     for graph, shapes in ((choice.graph, choice.shapes) for choice in choices):
         kept = graph.precision.in_fp32
-        share = graph.precision.fp16_share(graph.net, shapes) if shapes else 1
-        shares.append(
-            share if any(x.weights and is_product(x) for x in graph.net) or not choices[1:] else 1
-        )
+        shares.append(share := graph.precision.fp16_share(graph.net, shapes) if shapes else 1)
+        is_known = shapes or not any(map(is_product, graph.net))
+        work.append(sum(multiply_adds(x, shapes) for x in graph.net) if is_known else None)
         for x in (layer for layer in graph.net if layer.name in kept):
             listed.append(KeptLayer(x.name, x.kind, x.origin.place, kept[x.name].text))
             if kept[x.name].is_unusual:
@@ -41,7 +42,11 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
     ran = dict.fromkeys(f"{x.target}: run on {x.place}" for x in devices)
     prediction = f"The error in fp16 is predicted at {predicted:.2g}, by rounding on this CPU"
     evidence = "; ".join([prediction, *(ran or ["nothing ran on a device"])])
-    return Report(findings, precision=PrecisionSummary(min(shares), listed, predicted, evidence))
+    # Of one call of each graph. Where some graph's work is not known, the least share stands.
+    weights = [each for each in work if each is not None]
+    is_weighed = len(weights) == len(shares) and any(weights)
+    whole = float(np.average(shares, weights=weights)) if is_weighed else min(shares)
+    return Report(findings, precision=PrecisionSummary(whole, listed, predicted, evidence))
 
 
 def with_forms(layers: Sequence[LayerRecord], bundle: Bundle) -> list[LayerRecord]:

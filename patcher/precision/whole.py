@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from patcher.bundle.bundle import Bundle, Graph
 from patcher.devices.device import Device
+from patcher.net.kinds import is_product
 from patcher.net.precision import Precision, Reason
 from patcher.net.survey import shapes_in
 from patcher.precision.choosing import Choice, choose_precision, failing_trial, prediction
@@ -75,8 +76,9 @@ def precise_to_the_end(
         if not (found := excess(best))[0]:
             break
     error = found[1] if factor else error
+    needs_shapes = any(is_costly(choice.graph) for choice in best)  # to tell the share in fp16
     for place, (choice, tests) in enumerate(zip(best, own_tests, strict=True)):
-        if is_costly(choice.graph) and not choice.shapes:
+        if needs_shapes and not choice.shapes and any(map(is_product, choice.graph.net)):
             files, example = choice.graph.alone(workspace.folder), tests.trials[0].arrays
             best[place] = replace(choice, shapes=shapes_in(workspace.here.survey(files, example)))
     return [replace(choice, predicted_error=error) for choice in best]

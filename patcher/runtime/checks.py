@@ -22,7 +22,7 @@ def checked_sizes(ports: Ports, fed: Shaped) -> dict[str, int]:
             raise UsageError(f"{blob.name} must be {written_shape(blob)}{where}; got {list(given)}")
     for name, size in sizes.items():
         least, most = ports.sizes[name]["min"], ports.sizes[name]["max"]
-        if size < (least or 1) or size > (most or size):
+        if size < (1 if least is None else least) or size > (most or size):
             valid = f"from {least} to {most}" if most else f"at least {least}"
             raise UsageError(f"{name} must be {valid}; got {size}")
     for condition in ports.conditions:

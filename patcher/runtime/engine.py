@@ -124,18 +124,22 @@ class NcnnEngine:
     def fed(self, inputs: Values) -> Iterator[Any]:
         """An extractor that has these inputs."""
         with self.net.create_extractor() as extractor:
-            for blob in self.ports.inputs:
+            empty = [x for x in self.ports.inputs if x.if_empty and 0 in inputs[x.name].shape]
+            for blob in (blob for blob in self.ports.inputs if blob not in empty):
                 if (value := inputs[blob.name]) is not None:
                     extractor.input(blob.blob, _as_mat(blob, value))
                 if table := blob.table:
                     extractor.input(table.blob, _as_mat(blob, self.tables[table.blob][value]))
+            for joined, other in (pair for x in empty for pair in (x.if_empty or {}).items()):
+                extractor.input(joined, extractor.extract(other)[1])
             yield extractor
 
 
 def _as_mat(blob: Blob, value: Result | np.ndarray) -> Any:
     if isinstance(value, Result):
         return value.mat if value.fits(blob) else _as_mat(blob, converted(blob, value))
-    return ncnn.Mat(np.ascontiguousarray(value), batch_index=blob.batch_index).clone()
+    dense = np.ascontiguousarray(value)  # a `Mat` does not keep alive the array that it views
+    return ncnn.Mat(dense, batch_index=blob.batch_index).clone()
 
 
 def _numbered(text: str) -> list[int]:

@@ -133,6 +133,7 @@ FUNCTIONS: dict[str, Any] = {
     "repeat": lambda x, times, axis: np.repeat(np.asarray(x), times, axis),
     "nonzero": np.argwhere,
     "sort": _sort,
+    "search": lambda rows, x, right: np.searchsorted(rows, x, "right" if right else "left"),
     "unique": _runs,
     "histogram": _histogram,
     "nms": _nms,

@@ -39,6 +39,7 @@ class Blob:
     table: Table | None = None  # for ids whose rows of this table are fed too
     largest: float | None = None  # the magnitude past which an input is refused, as NaN is then
     is_optional: bool | None = None  # zeros stand in for it, in the shape of the first input
+    if_empty: dict[str, str] | None = None  # then these blobs are fed instead, each from another
 
     def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
         return [n if isinstance(n, int) else int(evaluate_formula(n, sizes)) for n in self.shape]
@@ -65,7 +66,7 @@ class Ports:
     @property
     def limits(self) -> list[str]:
         """All that the dynamic sizes must meet."""
-        least = [f"{name} >= {ends['min'] or 1}" for name, ends in self.sizes.items()]
+        least = [f"{name} >= {ends['min']}" for name, ends in self.sizes.items() if ends["min"]]
         most = [f"{name} <= {ends['max']}" for name, ends in self.sizes.items() if ends["max"]]
         return [*least, *most, *self.conditions]
 

@@ -122,13 +122,13 @@ class Options:
     max_rank: int = _option(_COUNT, "N", "The most axes of an input.", SizeLimits().rank)
     trust_remote_code: bool = _option(_SWITCH, "", "Let an hf: model run its own code.", False)
     fp16: bool = True  # which is one of pnnx's own arguments
+    has_own_paths: bool = False  # pnnx's arguments say where some of one graph's files go
 
     @staticmethod
     def of(**given: Any) -> "Options":
         """From values as users write them. None leaves an option as it is by default."""
-        readers: Any = {name: about["kind"].read for name, about in DECLARED.items()} | {
-            "fp16": bool
-        }
+        readers: Any = {name: about["kind"].read for name, about in DECLARED.items()}
+        readers |= dict.fromkeys(("fp16", "has_own_paths"), bool)
         return Options(**{name: readers[name](x) for name, x in given.items() if x is not None})
 
     def __post_init__(self) -> None:

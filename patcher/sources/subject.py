@@ -25,7 +25,7 @@ class ForeignModel(nn.Module, ABC):
     """A model in another format. Calling it runs that format's own runtime, as the reference."""
 
     @abstractmethod
-    def replay(self, at: Callable[[Origin | None], None], *args: Any, **kwargs: Any) -> Any:
+    def replay(self, at: Callable[[Origin | None], None], /, *args: Any, **kwargs: Any) -> Any:
         """The same call in PyTorch's operators, for capture. It tells `at` where it is."""
 
     @abstractmethod
@@ -44,7 +44,7 @@ class Subject:
     """
 
     needs_tensors = True
-    compared: int | None = 2  # how many examples say which sizes are dynamic
+    is_piece = False  # of a pipeline, whose examples all say which sizes are dynamic
 
     def __init__(
         self,
@@ -142,7 +142,9 @@ class Subject:
     def dynamic_axes(self) -> list[tuple[int, int]]:
         return [
             (index, axis)
-            for index, tensors in enumerate(zip(*self.examples[: self.compared], strict=True))
+            for index, tensors in enumerate(
+                zip(*self.examples[: None if self.is_piece else 2], strict=True)
+            )
             for axis in range(tensors[0].ndim)
             if len({x.shape[axis] for x in tensors}) > 1
         ]

@@ -1,24 +1,58 @@
 """The plain task: the model as it is called, in one graph."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from patcher.bundle.bundle import Bundle, Graph
+from patcher.errors import ExportError, PatcherError
+from patcher.interface.preparing import GUESSED
 from patcher.precision.quantize.choosing import FloatGraph
 from patcher.precision.quantize.goals import Calibrated
 from patcher.precision.quantize.samples import split, stored_for
+from patcher.report.findings import Finding
 from patcher.runtime.manifest import STATE
 from patcher.runtime.schedule import FORWARD
 from patcher.sources.calibration import Calibration, is_causal
 from patcher.sources.media import labels_of
+from patcher.sources.options import Options
 from patcher.sources.spec import Quantization
+from patcher.sources.subject import Subject
+from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Cases, Converted, Part, Plan
 from patcher.verify.proof import Workspace
 
+_ABOUT_COUNTS = re.compile(
+    r"follows? the values|depends on the values|would need more than|^a (Python value|size|cond)"
+)
+
 
 class Forward(Plan):
+    """Where a size follows values and no one graph is right for all, it is cut like a pipeline."""
+
+    def __init__(
+        self, subject: Subject, options: Options, scratch: Path, may_cut: bool = True
+    ) -> None:
+        super().__init__(subject, options, scratch)
+        needs_one = (
+            options.state or options.cpp or options.max_count or options.onnx or subject.is_exported
+        )
+        self._may_cut = may_cut and not (needs_one or options.has_own_paths)
+
     def parts(self) -> list[Part]:
-        return [Part(FORWARD, self.subject, self.options.state)]
+        return [Part(FORWARD, self.subject, self.options.state, may_guess=not self._may_cut)]
+
+    def instead(self, error: ExportError) -> Plan | None:
+        errors = [finding for finding in error.findings if finding.is_error]
+        if not (self._may_cut and all(map(_may_be_about_counts, errors))):
+            return None
+        is_guess = errors[0].message == GUESSED
+        padded = Forward(self.subject, self.options, self.scratch, False) if is_guess else None
+        with suppress(PatcherError):
+            return Pipelines.cutting(self.subject, self.options, self.scratch, padded) or padded
+        return padded
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:
         return Bundle(graphs, graphs[0].ports.as_method)
@@ -45,3 +79,9 @@ class Forward(Plan):
     def described(self) -> dict[str, Any]:
         subject = self.subject
         return {"picture": subject.media.described_picture(), "labels": labels_of(subject.root)}
+
+
+def _may_be_about_counts(finding: Finding) -> bool:
+    is_known = _ABOUT_COUNTS.search(finding.message) or _ABOUT_COUNTS.search(finding.why)
+    is_unsupported = finding.code in ("unsupported-op", "frozen-value")
+    return finding.code == "capture-failed" or (is_unsupported and bool(is_known))

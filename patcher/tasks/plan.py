@@ -14,6 +14,7 @@ from patcher.bundle.destinations import Destinations
 from patcher.bundle.files import Files
 from patcher.diagnose.explaining import Tracer, explained
 from patcher.diagnose.locating import Route
+from patcher.errors import ExportError
 from patcher.interface.preparing import Prepared
 from patcher.net.net import Net
 from patcher.precision.choosing import Choice
@@ -38,6 +39,7 @@ class Part:
     state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
     takes_random_inputs: bool = True  # else only its examples are typical, and are its trials
     in_float: Callable[[Net], Net] = lambda net: net  # a pass that suits how it is called
+    may_guess: bool = True  # at the bound of a size that follows values
     is_glue: bool = False  # it has no weights to speak of, and stays in fp32
 
 
@@ -95,9 +97,13 @@ class Plan(ABC):
         """With the files whose names only the plan tells."""
         return given
 
-    def plainer(self) -> "Plan | None":
-        """A plan that asks less of its parts, for when one of them does not convert."""
+    def instead(self, error: ExportError) -> "Plan | None":
+        """Another plan, for when one of the parts has failed so."""
         return None
+
+    def limits(self, graphs: Sequence[Graph]) -> Report:
+        """The sizes that the user may give, unless the first graph's ports say them."""
+        return Report()
 
     def as_module(self) -> nn.Module | None:
         """What `export` returns, unless that is the first part."""

@@ -153,6 +153,8 @@ class FreshTrials:
     ) -> Trial | None:
         for spread, attempt in product(Spread, range(_DRAWS_PER_SPREAD)):
             inputs = self.draw_inputs(shapes, spread)
+            if self._subject.is_piece and attempt == _DRAWS_PER_SPREAD - 1:  # they may be places
+                inputs = [x if x.is_floating_point() else torch.zeros_like(x) for x in inputs]
             if on_steps and attempt == 0 and not self._unchecked:
                 inputs = [with_steps(x, self._rng) for x in inputs]
             if inputs and all(map(torch.equal, inputs, self._example.inputs)):

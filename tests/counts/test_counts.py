@@ -72,8 +72,8 @@ def test_more_than_the_bound_is_refused_by_the_loader(exported):
         loaded(x, [5, 5, 5, 6])
 
 
-def test_an_operator_that_would_mix_in_the_padding_is_refused(refused):
-    (finding,) = refused(lambda x: x[x > 0].roll(1, 0), torch.randn(9))
+def test_in_one_graph_an_operator_that_would_mix_in_the_padding_is_refused(refused):
+    (finding,) = refused(lambda x: x[x > 0].roll(1, 0), torch.randn(9), cpp=True)
     assert (finding.code, finding.message.split()[0]) == ("unsupported-op", "aten.roll")
 
 

@@ -141,3 +141,10 @@ def test_a_formula_is_arithmetic_and_nothing_else():
     assert evaluate_formula("max(1, (n + 1) // 2) % 3 == 1", {"n": 7}) is True
     with pytest.raises(patcher.UsageError):
         evaluate_formula("print(n)", {"n": 7})
+
+
+def test_an_input_that_is_not_contiguous(converts):
+    """As a picture is once its channels are moved to the front."""
+    pixels = np.random.default_rng(0).random((1, 64, 48, 3), np.float32).transpose(0, 3, 1, 2)
+    loaded = converts(lambda x: x * 2, torch.rand(1, 3, 64, 48)).loaded
+    np.testing.assert_array_equal(loaded(pixels)["output"], pixels * 2)

@@ -4,6 +4,7 @@ These are the calls whose sizes follow values, those at a place that a loop or a
 those that only move what the host has made.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
-_VAST = 1 << 60
+_VAST, _MOST_PAIRS = 1 << 60, 1 << 22
 _RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -73,10 +74,15 @@ def _slice(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any
     x, axis, *bounds = (given[name] for name in ("self", "dim", "start", "end", "step"))
     is_whole = is_fixed(*bounds) and len(range(_VAST)[slice(*bounds)]) == _VAST
     if is_whole or not is_hosted_place(recorder, x, bounds[0]):
-        return None
+        return x if is_whole and recorder.is_from_host(x) else None
     if is_fixed(x.shape[axis], *bounds):
         return record()
     return record(_with_axis(x, axis, recorder.length_of(x.shape[axis], *bounds)))
+
+
+@_handles("alias")
+def _alias(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
+    return given["self"] if recorder.is_from_host(given["self"]) else None
 
 
 @_handles("narrow")
@@ -132,7 +138,13 @@ def _picks_a_count(recorder: "Recorder", x: Tensor, *indices: Any) -> bool:
 def _index_put(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
     shapes = [x.shape for x in (given["values"], *given["indices"]) if x is not None]
     is_masked = recorder.varies(masks_among(given["indices"])) and any(shapes[0])
-    is_hosted = is_masked or recorder.bears(recorder.counts, shapes)
+    places = max((x.numel() for x in given["indices"] if x is not None), key=recorder.true)
+    is_long = _is_too_long(recorder, places, given["self"].shape[0])
+    is_hosted = (
+        is_masked
+        or recorder.bears(recorder.counts, shapes)
+        or (is_long and not masks_among(given["indices"]))
+    )
     return record(TensorType.of(given["self"])) if is_hosted else None
 
 
@@ -159,10 +171,42 @@ def _coordinates(recorder: "Recorder", op: OpOverload, given: Any, record: Any) 
         return [places.select(1, axis) for axis in range(places.shape[1])]
 
 
+def _is_too_long(recorder: "Recorder", *sizes: Any) -> bool:
+    """For a graph, which would compare all pairs along these two sizes."""
+    is_open = not any(map(is_fixed, sizes)) or recorder.bears(recorder.counts, sizes)
+    return is_open or math.prod(map(recorder.true, sizes)) > _MOST_PAIRS
+
+
+@_handles("searchsorted")
+def _search(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
+    rows, x = given["sorted_sequence"], given["self"]
+    is_plain = rows.ndim == 1 and isinstance(x, Tensor) and not (given["side"] or given["sorter"])
+    return record() if is_plain and _is_too_long(recorder, rows.shape[0], x.numel()) else None
+
+
+@_handles("scatter scatter_add index_add index_copy")
+def _scatter(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
+    """As the `index_put` that it is."""
+    x, index, values = given["self"], given["index"], given.get("src", given.get("source"))
+    if values is None or given.get("reduce") or not (x.ndim and index.ndim):
+        return None
+    if not _is_too_long(recorder, x.shape[axis := given["dim"] % x.ndim], index.numel()):
+        return None
+    with recorder:
+        if "source" in given:
+            indices, values = [*[None] * axis, index], values * given.get("alpha", 1)
+        else:
+            shapes = ([-1, *[1] * (x.ndim - 1 - n)] for n in range(x.ndim))
+            indices = [torch.arange(n).view(s) for n, s in zip(index.shape, shapes, strict=True)]
+            indices[axis], values = index, values[(*map(slice, index.shape),)]
+    args = x, indices, values, op.overloadpacket.__name__.endswith("add")
+    return recorder.on_host(aten.index_put.default, args, {}, TensorType.of(x))
+
+
 @_handles("sort topk")
 def _sort(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
     x, axis = given["self"], given["dim"]
-    if not (x.ndim and recorder.bears(recorder.counts, [x.shape[axis], given.get("k")])):
+    if not (x.ndim and _is_too_long(recorder, x.shape[axis], given.get("k", x.shape[axis]))):
         return None
     values = _with_axis(x, axis, given.get("k", x.shape[axis]))
     return record([values, TensorType(values.shape, torch.int64)])
@@ -170,7 +214,7 @@ def _sort(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
 
 @_handles("argsort")
 def _argsort(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
-    if not recorder.bears(recorder.counts, (x := given["self"]).shape):
+    if not ((x := given["self"]).ndim and _is_too_long(recorder, *[x.shape[given["dim"]]] * 2)):
         return None
     with recorder:
         return x.sort(stable=True, dim=given["dim"], descending=given["descending"]).indices

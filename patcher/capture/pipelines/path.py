@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,8 @@ from patcher.capture.pipelines.texts import Text, recording_tokenizers
 from patcher.capture.state import rolled_back
 from patcher.capture.torchscript import replaying_torchscript
 from patcher.errors import ExportError
-from patcher.graph.host_calls import Claim, HostCall
-from patcher.graph.ir import Program
+from patcher.graph.host_calls import ON_HOST, Claim, HostCall
+from patcher.graph.ir import Program, family_of
 from patcher.graph.sizes import SizeAssumption, Sizes, substitute
 from patcher.graph.types import TensorType
 from patcher.plugins import Patch
@@ -43,9 +44,12 @@ RESULTS = Tensor, np.ndarray, Escaped  # what a pipeline may return
 
 @dataclass(frozen=True)
 class Request:
-    """`values` has the arguments that vary: tensors, floats and texts. `function` takes them."""
+    """`values` has the arguments that vary: tensors, floats and texts.
 
-    function: Callable[[Mapping[str, Any]], Any]
+    `function` takes them, and a way to say where it is if it replays a file.
+    """
+
+    function: Callable[[Mapping[str, Any], Callable[[Origin | None], None]], Any]
     values: Mapping[str, Any]
     dynamic_axes: Sequence[tuple[str, int]]
     noise: Seeded
@@ -60,10 +64,20 @@ class Path:
     conditions: dict[sympy.Basic, Claim]  # on numbers, which the host checks
     guards: list[Claim]  # on values, which graphs check
     counts: set[sympy.Symbol]
+    labels: dict[sympy.Symbol, str]
     steering: set[str]  # the floats and texts that Python reads, and that so cannot vary freely
     untokenized: set[str]
     patches: Counter[Patch]
     findings: list[Finding]
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the host finds anything that follows the values."""
+        calls = (node for node in self.program.graph.nodes if node.meta.get(ON_HOST))
+        return bool(self.program.sizes.others) or any(map(family_of, calls))
+
+    def in_words(self, expression: sympy.Basic) -> str:
+        return _in_words(expression, self.labels)
 
 
 def record_path(
@@ -99,7 +113,7 @@ def record_path(
                 replaying_torchscript(locator),
                 module_patches(root, disabled) as applied,
             ):
-                result = request.function(given)
+                result = request.function(given, partial(setattr, locator, "replaying"))
             for origin in loops.unfinished:
                 message = "a loop whose count varies is left before its end"
                 raise ExportError([Finding("loop", message, origin=origin, next="cut its range")])
@@ -115,6 +129,7 @@ def record_path(
         {x.expression: _claim(x, recorder) for x in reversed(sizes.conditions)},
         recorder.guards,
         recorder.counts,
+        recorder.labels,
         recorder.steering | {name for name, x in texts.items() if x.is_read},
         {name for name, x in texts.items() if not x.is_tokenized},
         applied.calls,
@@ -166,15 +181,7 @@ def _arguments(
 
 def _claim(condition: SizeAssumption, recorder: PipelineRecorder) -> Claim:
     expression, origin = condition.expression, condition.origin
-    words = {x: sympy.Symbol(recorder.labels[x]) for x in expression.free_symbols}
-
-    class Printer(PythonPrinter):
-        def _print_Symbol(self, symbol: sympy.Symbol) -> str:
-            return str(words[symbol])
-
-        _print_Dummy = _print_Symbol
-
-    text = Printer().doprint(expression)
+    text = _in_words(expression, recorder.labels)
     text += f", at {origin.location}: {origin.source}" if origin.file else ""
     is_small = expression in recorder.small_cases
     is_pinned = isinstance(expression, sympy.Eq) and not expression.has(*recorder.floats.values())
@@ -183,3 +190,13 @@ def _claim(condition: SizeAssumption, recorder: PipelineRecorder) -> Claim:
     if not is_pinned and expression.free_symbols <= recorder.counts:
         is_small = is_small or not substitute(expression, dict.fromkeys(recorder.counts, 0))
     return Claim(text, origin, is_small, is_pinned, expression in recorder.asked)
+
+
+def _in_words(expression: sympy.Basic, labels: Mapping[sympy.Symbol, str]) -> str:
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+            return labels[symbol]
+
+        _print_Dummy = _print_Symbol
+
+    return Printer().doprint(expression)

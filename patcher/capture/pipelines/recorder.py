@@ -80,7 +80,8 @@ class PipelineRecorder(ModelRecorder):
 
     @property
     def is_open_here(self) -> bool:
-        return self.builder.locate().file in self._open_files
+        file = self.builder.locate().file
+        return file in self._open_files or not file.endswith(".py")  # a saved file has no branches
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from patcher.plugins import rule
 
 aten = torch.ops.aten
 
+_MOST_SHIFTS = 8
 _PLAIN = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
 _TRANSPOSED = {1: aten.conv_transpose1d, 2: aten.conv_transpose2d, 3: aten.conv_transpose3d}
 
@@ -146,6 +147,30 @@ def unfold_windows(x: Tensor, *options: Any) -> Tensor:
     return aten.im2col(with_rank(x, 4), *options).reshape(result_shape())
 
 
-@alias(aten.col2im)
-def fold_windows(x: Tensor, *options: Any) -> Tensor:
-    return aten.col2im(with_rank(x, 3), *options).reshape(result_shape())
+@rule(aten.col2im, why="ncnn's Fold takes fixed sizes, and a scatter would be quadratic")
+def fold_windows(x: Tensor, sizes: Any, *settings: Any) -> Tensor:
+    """An overlap-add along the width, and then one along the height."""
+    kernel, dilation, padding, stride = (per_axis(each, 2) for each in settings)
+    rows = zip(sizes, kernel, dilation, padding, stride, strict=True)
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in rows]
+    x = x.float().reshape(-1, *kernel, *counts).transpose(2, 3)
+    for axis in (1, 0):
+        line = _overlap_add(x.flatten(0, -3), dilation[axis], stride[axis])
+        line = F.pad(line, (0, stride[axis]))[:, padding[axis] : padding[axis] + sizes[axis]]
+        x = line.reshape(*x.shape[:-2], sizes[axis]).movedim(-1, 1)
+    return x.reshape(x.shape[0], sizes[0], sizes[1]).reshape(result_shape())
+
+
+def _overlap_add(windows: Tensor, dilation: int, hop: int) -> Tensor:
+    """From [rows, taps, windows]. Each window is cut into pieces of one hop, which then line up."""
+    rows, taps, count = windows.shape
+    if dilation > 1:
+        windows = F.pad(windows[:, :, None], (0, 0, 0, dilation - 1)).flatten(1, 2)
+        windows, taps = windows[:, : (taps - 1) * dilation + 1], (taps - 1) * dilation + 1
+    pieces = -(-taps // hop)
+    windows = F.pad(windows, (0, 0, 0, pieces * hop - taps)).reshape(rows, pieces, hop, count)
+    if pieces > _MOST_SHIFTS:
+        summed = F.conv_transpose2d(windows, torch.eye(pieces)[:, None, None])[:, 0]
+    else:
+        summed = sum(F.pad(windows[:, n], (n, pieces - 1 - n)) for n in range(pieces))  # type: ignore[assignment]
+    return summed.mT.flatten(1)

@@ -31,6 +31,7 @@ from patcher.lowering.special_values import HUGE, blown_up, holds_infinity, pole
 aten = torch.ops.aten
 
 _SPLITTER = 2**12 + 1
+_LEVELS = 3
 _LARGEST_SPLIT = 1e30
 _NEAREST, _REFLECTION = 1, 2  # of `grid_sampler`
 _APPROXIMATE = "ncnn's is a last place off, which a rounding or a comparison makes a whole step"
@@ -79,6 +80,22 @@ def exact_reciprocal(x: Tensor) -> Tensor:
 def exact_mean(x: Tensor, dims: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
     count = math.prod(x.shape[dim] for dim in axes(x, dims))
     return exact_quotient(x.float().sum(axes(x, dims), keepdim), as_tensor(count).float())
+
+
+@exact_rule(aten.cumsum, why="PyTorch adds in float64, and a phase would drift in float32")
+def exact_running_sum(x: Tensor, dim: int, dtype: Any = None) -> Any:
+    """Adding and removing a large number rounds to multiples of its last place, which sum exactly.
+
+    What that leaves over is split again.
+    """
+    if not (x.ndim and x.is_floating_point()):
+        return NotImplemented
+    rest, sums = x.float(), []
+    for _ in range(_LEVELS):
+        large = rest.abs().sum(dim, keepdim=True) * 4
+        sums.append((coarse := rest + large - large).cumsum(dim))
+        rest = rest - coarse
+    return sum(reversed(sums), rest.cumsum(dim))
 
 
 def _whole_power(base: float, exponent: Tensor) -> tuple[Tensor, Tensor]:

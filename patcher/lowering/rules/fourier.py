@@ -1,4 +1,4 @@
-"""Fourier transforms as matrix products, and short-time ones as convolutions."""
+"""Fourier transforms as matrix products, in factors if they are long, or as convolutions."""
 
 import math
 from typing import Any
@@ -17,7 +17,9 @@ from patcher.plugins import rule
 aten = torch.ops.aten
 
 LONGEST = 4096  # a transform's two matrices are 64 MiB each at this length
-_LIMIT = f"a length of at most {LONGEST:,}"
+_LARGEST_FACTOR = 128
+_LIMIT = f"a fixed length, or one of at most {LONGEST:,}"
+_WINDOW_LIMIT = f"a window of at most {LONGEST:,}"
 
 
 def _basis(length: int, bins: int, sign: int, scale: Any = 1) -> Tensor:
@@ -32,11 +34,15 @@ def _basis(length: int, bins: int, sign: int, scale: Any = 1) -> Tensor:
     return join(*((f(angles).round(decimals=14) * scale) for f in (torch.cos, torch.sin)))
 
 
-def _inverse_basis(length: int, scale: Any) -> Tensor:
-    """At [k, t], for the first half of a real signal's spectrum: most bins stand for two."""
+def _shares(length: int) -> Tensor:
+    """In the first half of a real signal's spectrum, most bins stand for two."""
     bins = torch.arange(length // 2 + 1)
-    weights = torch.where((bins == 0) | (2 * bins == length), 1, 2)
-    return (_basis(length, bins.shape[0], 1, scale) * weights).T
+    return torch.where((bins == 0) | (2 * bins == length), 1, 2)
+
+
+def _inverse_basis(length: int, scale: Any) -> Tensor:
+    """At [k, t], for that half."""
+    return (_basis(length, length // 2 + 1, 1, scale) * _shares(length)).T
 
 
 def _scale(normalization: int, length: int) -> Any:
@@ -52,25 +58,76 @@ def _transformed(z: Tensor, dim: int, basis: Tensor) -> Tensor:
     return (join(*parts(rows)) @ basis).movedim(-1, dim)
 
 
+def _is_long(length: int) -> bool:
+    return is_fixed(length) and length > LONGEST
+
+
+def _rotations(steps: Tensor, period: int, sign: int) -> Tensor:
+    angles = (steps % period).double() * (sign * 2 * math.pi / period)
+    return join(angles.cos(), angles.sin())
+
+
+def _in_factors(z: Tensor, sign: int) -> Tensor:
+    """The unscaled transform of each row, by Cooley and Tukey."""
+    length = z.shape[-1]
+    factor = max(n for n in range(1, _LARGEST_FACTOR + 1) if length % n == 0)
+    if factor in (1, length):
+        is_long = length > _LARGEST_FACTOR * 4
+        return (
+            _as_convolution(z, sign)
+            if is_long
+            else _transformed(z, -1, _basis(length, length, sign))
+        )
+    rest = length // factor
+    z = _transformed(z.reshape(-1, factor, rest), 1, _basis(factor, factor, sign))
+    z = z * _rotations(torch.outer(torch.arange(factor), torch.arange(rest)), length, sign)
+    return _in_factors(z.reshape(-1, rest), sign).reshape(-1, factor, rest).mT.reshape(-1, length)
+
+
+def _as_convolution(z: Tensor, sign: int) -> Tensor:
+    """Bluestein's form, for a length with no small factor."""
+    length = z.shape[-1]
+    size = 1 << (2 * length - 1).bit_length()
+    chirp = _rotations(torch.arange(length).square(), 2 * length, sign)
+    kernel = torch.cat([chirp, chirp.new_zeros(size - 2 * length + 1), chirp[1:].flip(0)]).conj()
+    spectrum = _in_factors(join(*(F.pad(x, (0, size - length)) for x in parts(z * chirp))), -1)
+    response = torch.fft.fft(kernel.to(torch.cdouble), norm="forward").to(torch.cfloat)
+    return _in_factors(spectrum * response, 1)[:, :length] * chirp
+
+
 @complex_rule(aten._fft_c2c, limits=_LIMIT)
 def fft(z: Tensor, dims: list[int], normalization: int, forward: bool) -> Tensor:
     for dim in dims:
-        length = z.shape[dim]
-        basis = _basis(length, length, -1 if forward else 1, _scale(normalization, length))
-        z = _transformed(z, dim, basis)
+        length, sign = z.shape[dim], -1 if forward else 1
+        if _is_long(length):
+            rows = z.movedim(dim, -1)
+            flat = _in_factors(rows.reshape(-1, length), sign) * _scale(normalization, length)
+            z = flat.reshape(rows.shape).movedim(-1, dim)
+        else:
+            z = _transformed(z, dim, _basis(length, length, sign, _scale(normalization, length)))
     return z
 
 
 @complex_rule(aten._fft_r2c, limits=_LIMIT)
 def real_fft(x: Tensor, dims: list[int], normalization: int, onesided: bool) -> Tensor:
     length, bins = x.shape[dims[-1]], result_shape()[dims[-1]]
-    z = _transformed(x.float(), dims[-1], _basis(length, bins, -1, _scale(normalization, length)))
+    if _is_long(length):
+        z = fft(x.float(), dims[-1:], normalization, forward=True).narrow(dims[-1], 0, bins)
+    else:
+        basis = _basis(length, bins, -1, _scale(normalization, length))
+        z = _transformed(x.float(), dims[-1], basis)
     return fft(z, dims[:-1], normalization, forward=True)
 
 
 @complex_rule(aten._fft_c2r, limits=_LIMIT)
 def inverse_real_fft(z: Tensor, dims: list[int], normalization: int, length: int) -> Tensor:
     z = fft(z.narrow(dims[-1], 0, length // 2 + 1), dims[:-1], normalization, forward=False)
+    if _is_long(length):
+        rows = (
+            F.pad(x.movedim(dims[-1], -1) * _shares(length), (0, (length - 1) // 2))
+            for x in parts(z)
+        )
+        return fft(join(*rows), [-1], normalization, forward=False).real.movedim(-1, dims[-1])
     return _transformed(z, dims[-1], _inverse_basis(length, _scale(normalization, length))).real
 
 
@@ -101,17 +158,17 @@ def _stft(
     return (z if len(shape) == x.ndim + 1 else torch.view_as_real(z)).reshape(shape)
 
 
-@complex_rule(aten.stft.default, limits=_LIMIT)
+@complex_rule(aten.stft.default, limits=_WINDOW_LIMIT)
 def stft(*args: Any) -> Any:
     return _stft(*args)
 
 
-@rule(aten.stft.default, why="ncnn has no complex numbers", limits=_LIMIT)
+@rule(aten.stft.default, why="ncnn has no complex numbers", limits=_WINDOW_LIMIT)
 def stft_as_pairs(*args: Any) -> Any:
     return _stft(*args)
 
 
-@complex_rule(aten.istft, limits=f"{_LIMIT}; a real signal")
+@complex_rule(aten.istft, limits=f"{_WINDOW_LIMIT}; a real signal")
 def istft(z: Tensor, length: int, *rest: Any) -> Any:
     hop, window_length, window, centred, normalized, _, _, is_complex = with_defaults(
         rest, None, None, None, True, False, None, None, False

@@ -10,7 +10,7 @@ from torch import Tensor
 from patcher.graph.operators import per_axis
 from patcher.graph.sizes import is_fixed, same_sizes
 from patcher.lowering.native import NATIVE
-from patcher.lowering.operands import result_shape, with_defaults, with_rank
+from patcher.lowering.operands import result_shape, result_types, with_defaults, with_rank
 from patcher.lowering.rules import ALIAS
 from patcher.lowering.rules.gather import take_along
 from patcher.lowering.rules.resampling import along_each_axis, weighted_taps
@@ -68,6 +68,8 @@ def _max_pool(
 ) -> list[Tensor]:
     options = _options(count, kernel, stride, padding, dilation)
     values = _natively(getattr(aten, f"max_pool{count}d").default, x, count, *options, ceil_mode)
+    if values is not None and len(result_types()) == 1:  # the places would limit dynamic sizes
+        return [values]
     windows = []
     for size, outputs, k, s, p, d in zip(
         x.shape[-count:], result_shape()[-count:], *options, strict=True

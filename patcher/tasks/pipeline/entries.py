@@ -1,7 +1,8 @@
 """A pipeline's functions as the user gave them, with their examples and choices."""
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from patcher.capture.pipelines.path import results_in
 from patcher.capture.pipelines.reach import Reach
 from patcher.errors import UsageError, nearest_hint
 from patcher.partition.tape import dtype_name
+from patcher.report.findings import Origin
 from patcher.runtime.pipelines import CHOICE, NUMBER, TEXT, place_among
 from patcher.runtime.schedule import FORWARD, Argument
 from patcher.sources.arguments import Arguments, Call, as_call, signature_of
 from patcher.sources.source import Source
 from patcher.sources.structure import PLAIN_VALUES, tensors_in
-from patcher.sources.subject import Subject, on_cpu
+from patcher.sources.subject import ForeignModel, Subject, on_cpu
 
 Values = dict[str, Any]  # a call's arguments by name, with those inside tuples and dicts
 
@@ -67,9 +69,10 @@ class Entry:
     def call(self, values: Mapping[str, Any]) -> Call:
         return Call(*self._arguments.call([values[name] for name in self.names]))
 
-    def __call__(self, values: Mapping[str, Any]) -> Any:
-        call = self.call(values)
-        return self.function(*call.args, **call.kwargs)
+    def replay(self, values: Mapping[str, Any], at: Callable[[Origin | None], None]) -> Any:
+        call, function = self.call(values), self.function
+        run = partial(function.replay, at) if isinstance(function, ForeignModel) else function
+        return run(*call.args, **call.kwargs)
 
     @property
     def positional(self) -> list[str]:
@@ -115,6 +118,19 @@ class Entry:
         return Call(args, kwargs | {name: choices[name][0] for name in left_out})
 
 
+class Plain(Entry):
+    """A plain model, which takes its tensors alone and in a row."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.name, self.function, self.choices = FORWARD, subject.function, {}
+        self._arguments, self.names = subject.arguments, subject.arguments.names
+        self.examples = [dict(zip(self.names, x, strict=True)) for x in subject.examples]
+
+    @property
+    def positional(self) -> list[str]:
+        return self.names
+
+
 class Bound(Subject):
     """One call of a function, of which only the tensors are inputs."""
 
@@ -122,6 +138,7 @@ class Bound(Subject):
 
     def __init__(self, entry: Entry, values: Values, root: Reach, seed: int = 0) -> None:
         super().__init__(entry.function, entry.call(values))
+        self.is_foreign = False  # whatever it calls
         self.function = lambda *args, **kwargs: results_in(entry.function(*args, **kwargs))
         self.root, self.extensions = root, (Seeded(seed, root.generators),)
 
@@ -131,20 +148,24 @@ class Entries(Bound):
 
     root: Reach
 
-    def __init__(self, source: Source, choices: Mapping[str, Sequence[Any]]) -> None:
-        given = source.inputs, source.inputs2, *source.more_inputs
-        if not isinstance(source.model, Mapping):
-            examples = [x for x in given if x is not None]
-            self.each = [Entry(FORWARD, source.model, examples, choices)]
+    def __init__(self, each: Sequence[Entry], others: Sequence[Any]) -> None:
+        """`others` are borrowed too."""
+        self.each, root = each, Reach([*(entry.function for entry in each), *others])
+        super().__init__(each[0], each[0].examples[0], root)
+
+    @staticmethod
+    def of(source: Source, choices: Mapping[str, Sequence[Any]]) -> "Entries":
+        given = [x for x in (source.inputs, source.inputs2, *source.more_inputs) if x is not None]
+        if isinstance(source.model, Mapping):
+            each = [*_of_methods(source.model, given, choices)]
         else:
-            self.each = [*_of_methods(source.model, [x for x in given if x is not None], choices)]
-        known = [name for entry in self.each for name in entry.names]
+            each = [Entry(FORWARD, source.model, given, choices)]
+        known = [name for entry in each for name in entry.names]
         for name in choices.keys() - set(known):
             raise UsageError(f"choices: there is no argument {name!r}{nearest_hint(name, known)}")
-        generators = tensors_in(given, torch.Generator)
-        root = Reach([*(entry.function for entry in self.each), *generators])
-        super().__init__(self.each[0], self.each[0].examples[0], root)
-        self.normalization = source.normalization
+        entries = Entries(each, tensors_in(given, torch.Generator))
+        entries.normalization = source.normalization
+        return entries
 
 
 def _of_methods(

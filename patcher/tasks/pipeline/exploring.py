@@ -14,6 +14,7 @@ from patcher.capture.pipelines.path import Path, Request, record_path
 from patcher.errors import ExportError, PatcherError, summarize
 from patcher.graph.host_calls import Claim
 from patcher.interface.preparing import output_names, result_findings
+from patcher.interface.size_conditions import limits_of_tables
 from patcher.partition.partition import Partition, partition
 from patcher.partition.tape import Constants, Tape, tape_of
 from patcher.report.findings import Finding, Origin, has_errors
@@ -72,6 +73,9 @@ class Explored:
     @property
     def outputs(self) -> list[str]:
         return output_names(self.ways[0].path.results)
+
+    def has_forked_at(self, claim: Claim) -> bool:
+        return any(text == claim.text for _, text, _ in self.forks)
 
 
 class _Again(Exception):
@@ -136,7 +140,9 @@ class Explorer:
             (x.name, n) for x in arguments for n, size in enumerate(x.shape or ()) if size == "?"
         ]
         noise = Seeded(case.seed, self._root.generators)
-        request = Request(lambda given: each.entry(case.values | dict(given)), varying, axes, noise)
+        request = Request(
+            lambda given, at: each.entry.replay(case.values | dict(given), at), varying, axes, noise
+        )
         try:
             path = record_path(
                 request, self._root, self._open_files, self._disabled, self.tokenizers
@@ -155,7 +161,11 @@ class Explorer:
             findings.append(Finding("output-dropped", message, next="stack them into one tensor"))
         if has_errors(findings):
             raise ExportError(findings)
-        each.ways.append(Way(case, path, tape_of(path, self._constants)))
+        sizes = path.program.sizes
+        shapes = [getattr(x, "shape", ()) for x in varying.values()]
+        for limit in limits_of_tables(path.program, sizes.bind(shapes)):
+            path.conditions[limit] = Claim(path.in_words(limit), Origin())
+        each.ways.append(Way(case, path, tape_of(path, self._constants, not each.ways)))
 
     def _add_other_cases(self, each: Explored, work: int) -> None:
         if each.has_other_cases:
@@ -285,6 +295,6 @@ def _unfollowed(claim: Claim, case: Case) -> Finding:
         if is_size
         else "Python reads a value that follows the inputs, in a way that the files cannot follow",
         origin=claim.origin,
-        why=f"they hold only while {claim.text.partition(', at ')[0]}, which {case.label} breaks",
+        why=f"they hold only while {claim.condition}, which {case.label} breaks",
         next="loop with `for` over a range or a tensor, and branch with torch.where",
     )

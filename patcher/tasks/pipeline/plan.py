@@ -1,7 +1,7 @@
 """The plan of a pipeline: a part for each block, and a method for each function."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from patcher.precision.quantize.goals import Calibrated
 from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch, Report
 from patcher.runtime.manifest import CONSTANTS
-from patcher.runtime.pipelines import as_case, by_name, written
+from patcher.runtime.pipelines import as_case, by_name
 from patcher.shapes.examples import Shapes, subject_for
 from patcher.sources.arguments import Call
 from patcher.sources.options import Options
@@ -28,8 +28,9 @@ from patcher.sources.spec import Quantization
 from patcher.sources.subject import Subject, shapes_of
 from patcher.tasks.pipeline.calibrating import calibrated
 from patcher.tasks.pipeline.cases import Case
-from patcher.tasks.pipeline.entries import Entries
+from patcher.tasks.pipeline.entries import Entries, Plain
 from patcher.tasks.pipeline.exploring import Explored, Explorer
+from patcher.tasks.pipeline.limits import size_limits, warnings_of
 from patcher.tasks.pipeline.running import InTorch
 from patcher.tasks.plan import Cases, Converted, Part, Plan
 from patcher.verify.proof import Workspace
@@ -38,7 +39,7 @@ from patcher.verify.trials import Trial
 
 
 class _Samples(Subject):
-    compared = None
+    is_piece = True
 
 
 class Pipelines(Plan):
@@ -51,10 +52,11 @@ class Pipelines(Plan):
         scratch: Path,
         seeks_paths: bool = True,
         by_shape: bool = False,
+        last_resort: Plan | None = None,
     ) -> None:
         super().__init__(subject, options, scratch)
         assert isinstance(subject, Entries)
-        self._seeks_paths, self._by_shape = seeks_paths, by_shape
+        self._seeks_paths, self._by_shape, self._last_resort = seeks_paths, by_shape, last_resort
         self._found = found = Explorer(subject, options.disable, seeks_paths, by_shape)
         if not found.partition.graphs:
             raise ExportError(
@@ -62,7 +64,7 @@ class Pipelines(Plan):
             )
         paths = [way.path for each in found.each for way in each.ways]
         patches = [AppliedPatch(x.name, x.why, n) for x, n in paths[0].patches.items()]
-        findings = [*paths[0].findings, *(x for each in found.each for x in self._limits(each))]
+        findings = [*paths[0].findings, *(x for each in found.each for x in warnings_of(each))]
         self.report = Report(findings, patches)
         self._assets = {name: scratch / f"model.{name}.json" for name in found.tokenizers.values()}
         for content, name in found.tokenizers.items():
@@ -78,7 +80,16 @@ class Pipelines(Plan):
             plain = subject_for(source, shapes, shapes2)
             first, *others = (Call(*plain.arguments.call(x)) for x in plain.examples)
             source = replace(source, inputs=first, inputs2=None, more_inputs=others)
-        return Entries(source, options.choices)
+        return Entries.of(source, options.choices)
+
+    @staticmethod
+    def cutting(
+        subject: Subject, options: Options, scratch: Path, last_resort: Plan | None
+    ) -> "Pipelines | None":
+        """For a plain model, unless the host would have no count to find in it."""
+        entries = Entries([Plain(subject)], [subject.root])
+        plan = Pipelines(entries, options, scratch, last_resort=last_resort)
+        return plan if plan._found.each[0].ways[0].path.has_counts else None
 
     def destinations(self, given: Destinations) -> Destinations:
         suffixes = {key: path.name.removeprefix("model") for key, path in self._assets.items()}
@@ -98,21 +109,23 @@ class Pipelines(Plan):
             parts.append(Part(name, subject, {}, False, is_glue=not replay.block.weights))
         return parts
 
-    def plainer(self) -> Plan | None:
+    def instead(self, error: ExportError) -> Plan | None:
         """First without the paths that nobody asked for, and then with a graph for each size."""
-        found = self._found
-        if any(not way.case.is_needed for each in found.each for way in each.ways):
-            return Pipelines(self.subject, self.options, self.scratch, False, self._by_shape)
-        shapes = (
-            {str(shapes_of(x)) for x in found.samples.examples_for(name)}
-            for name in found.partition.graphs
-        )
-        is_fixed = not any(
-            way.path.program.sizes.symbols for each in found.each for way in each.ways
-        )
-        if is_fixed and not self._by_shape and any(len(each) > 1 for each in shapes):
-            return Pipelines(self.subject, self.options, self.scratch, self._seeks_paths, True)
-        return None
+        found, ways = self._found, [way for each in self._found.each for way in each.ways]
+        examples = map(found.samples.examples_for, found.partition.graphs)
+        is_shared = any(shapes_of(x) != shapes_of(each[0]) for each in examples for x in each)
+        is_fixed = not any(way.path.program.sizes.symbols or way.path.counts for way in ways)
+        again = partial(Pipelines, self.subject, self.options, self.scratch)
+        with suppress(ExportError):
+            if any(not way.case.is_needed for way in ways):
+                return again(False, self._by_shape, self._last_resort)
+            if is_shared and is_fixed and not self._by_shape:
+                return again(self._seeks_paths, True, self._last_resort)
+        return self._last_resort
+
+    def limits(self, graphs: Sequence[Graph]) -> Report:
+        lines = (size_limits(self._found, each, graphs) for each in self._found.each)
+        return Report(valid_sizes=[*dict.fromkeys(line for each in lines for line in each)])
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:
         return Bundle(graphs, self._found.methods, self._assets, None, self._constants or None)
@@ -142,25 +155,6 @@ class Pipelines(Plan):
 
     def as_module(self) -> nn.Module:
         return _Module(self._found)
-
-    def _limits(self, each: Explored) -> Iterator[Finding]:
-        """What the loader will refuse, beyond what the graphs' own guards do."""
-        for argument in (x for x in each.arguments if x.name in each.steering):
-            if len(argument.choices or ()) > 1:
-                message = f"{argument.name} steers Python, so it can only be {written(argument)}"
-                yield Finding(
-                    "guard",
-                    message,
-                    "warning",
-                    why=each.steering[argument.name],
-                    next="`choices` adds other values",
-                )
-        forked = Counter(origin for *_, origin in each.forks)
-        for claim in each.ways[0].path.conditions.values():
-            if claim.is_asked and claim.origin not in forked:
-                message = f"the files assume that {claim.text.partition(', at ')[0]}"
-                advice = "the loader refuses other inputs; an example that has one adds its path"
-                yield Finding("guard", message, "warning", claim.origin, next=advice)
 
 
 class _Module(nn.Module):
