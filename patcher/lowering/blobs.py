@@ -11,6 +11,7 @@ from patcher.graph.ir import Program, origin_of, type_of
 from patcher.graph.sizes import is_empty
 from patcher.graph.types import TensorType
 from patcher.lowering.operands import without_ones
+from patcher.lowering.own_operators import relabel
 from patcher.lowering.ranks import MOST_AXES
 from patcher.report.findings import Finding
 
@@ -49,13 +50,21 @@ def separate_outputs(program: Program) -> Program:
     latest = {node: node for node in program.graph.nodes if node.op in ("placeholder", "get_attr")}
 
     def separate(builder: GraphBuilder, node: Node) -> Node:
-        copy = node
-        if source := latest.get(node):  # pnnx removes a clone, but not this
+        copy, source = node, latest.get(node, node if _is_a_scalar_input(node) else None)
+        if source:  # pnnx removes a clone, but not this
             copy = builder.call(aten.maximum.default, (source, source), {}, type_of(node))
         latest[node] = copy
         return copy
 
     return _replace_outputs(program, separate)
+
+
+def _is_a_scalar_input(node: Node) -> bool:
+    """Its blob has one axis, so pnnx drops a reshape to that."""
+    is_one_value = node.op == "call_function" and type_of(node).shape == (1,)
+    while is_one_value and node.target in (aten.reshape.default, aten.expand.default, relabel):
+        node = node.all_input_nodes[0]
+    return is_one_value and node.op == "placeholder"
 
 
 def _with_blob_rank(builder: GraphBuilder, node: Node) -> Node:

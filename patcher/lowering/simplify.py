@@ -132,7 +132,14 @@ def _slice(x: Tensor, dim: int, start: int, end: int) -> Any:
     return NotImplemented
 
 
+def _batched(op: Any, x: Tensor, *options: Any, **named: Any) -> Any:
+    """pnnx drops a resize to the same size, and with it the name of an input or an output."""
+    is_idle = "upsample" in op.__name__ and same_sizes(x.shape, result_shape())
+    return x if is_idle and all(scale == 1 for scale in options[-1] or ()) else NotImplemented
+
+
 SIMPLIFICATIONS: dict[Kind, Any] = {
+    Kind.BATCHED: _batched,
     Kind.POINTWISE: _pointwise,
     Kind.BINARY: _binary,
     Kind.RESHAPE: _reshape,

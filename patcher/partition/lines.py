@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 
 from patcher.graph.host_calls import HostCall
-from patcher.partition.replay import Carrier, Replay, as_formula
+from patcher.partition.replay import Carrier, Replay, as_formula, is_complex
 from patcher.partition.tape import Op, Tape, Value, dtype_name
 from patcher.report.findings import Origin
 from patcher.torch_private import PythonPrinter
@@ -48,17 +48,27 @@ class _Writer:
         for op in tape.ops:
             if op in starts:
                 replay, run = starts[op]
-                takes = (*(self._operand(column[run]) for column in replay.takes),)
-                line = Line(replay, takes, (*(column[run] for column in replay.gives),), op.origin)
-            elif not op.is_on_host:
+                yield from self._call(replay, run, op.origin)
                 continue
-            elif op.name == "require":
+            if not op.is_on_host:
+                continue
+            if op.name == "require":
                 line = self._formula(op.target, op.args[0], ())
             else:
                 line = Line(op.target, (*map(self._operand, op.args),), (*op.gives,), op.origin)
             self._order |= {x: len(self._order) + n for n, x in enumerate(line.gives)}
             yield from (*self._before, line)
             self._before = []
+
+    def _call(self, replay: Replay, run: int, origin: Origin) -> Iterator[Line]:
+        takes, gives = ([column[run] for column in each] for each in (replay.takes, replay.gives))
+        pairs = {x: Variable() for x in (*takes, *gives) if is_complex(x)}
+        operands = [pairs[x] if is_complex(x) else self._operand(x) for x in takes]
+        yield from self._before
+        self._before = []
+        yield from (Line(HostCall("pairs"), (x,), (pairs[x],)) for x in filter(is_complex, takes))
+        yield Line(replay, (*operands,), (*(pairs.get(x, x) for x in gives),), origin)
+        yield from (Line(HostCall("complex"), (pairs[x],), (x,)) for x in filter(is_complex, gives))
 
     def _operand(self, operand: Any) -> Any:
         made = Variable()
@@ -81,7 +91,7 @@ class _Writer:
 
 
 def _is_large_and_uniform(x: Any) -> bool:
-    if x is None or x.numel() <= _LARGEST_UNIFORM:
+    if x is None or x.is_complex() or x.numel() <= _LARGEST_UNIFORM:
         return False
     first = x.flatten()[0]
     return bool(first.isfinite() and (x == first).all())

@@ -63,6 +63,11 @@ def as_formula(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> symp
     return formula.func(side, -other).canonical
 
 
+def is_complex(operand: Any) -> bool:
+    """Such a tensor enters and leaves a graph as pairs of reals."""
+    return isinstance(operand, Value) and operand.dtype.is_complex
+
+
 class Replay(ForeignModel):
     """`takes` has, for each input, its operand in each run. `gives` has that for the outputs."""
 
@@ -107,6 +112,8 @@ class Replay(ForeignModel):
         tensors: dict[int, Any] = {
             -1 - place: inputs[name] for place, name in enumerate(self.names)
         }
+        for place in (n for n, column in enumerate(self.takes) if is_complex(column[0])):
+            tensors[-1 - place] = torch.complex(*tensors[-1 - place].unbind(-1))
         for call in self._calls:
             at(call.op.origin)
             args, kwargs = map_leaves(_Late, lambda late: late.of(tensors), call.arguments)
@@ -123,7 +130,8 @@ class Replay(ForeignModel):
             for number in self._spent.get(call.op, ()):
                 tensors[number] = _Shape(tensors[number].shape)
         at(None)
-        return [tensors[number] for number in self._outputs]
+        outputs = (tensors[number] for number in self._outputs)
+        return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in outputs]
 
     def fitted(self, subject: Subject) -> Subject:
         return subject
@@ -234,6 +242,6 @@ def _without_offset(column: Column) -> Column:
 
 def _dtype_of(column: Column) -> torch.dtype:
     if isinstance(column[0], Value):
-        return column[0].dtype
+        return column[0].dtype.to_real()
     is_whole = all(isinstance(x, int) or getattr(x, "is_integer", None) is True for x in column)
     return torch.int64 if is_whole else torch.float32

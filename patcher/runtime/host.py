@@ -131,6 +131,8 @@ FUNCTIONS: dict[str, Any] = {
     "concat": lambda axis, *rest: _concat(axis, rest[-1], *rest[:-1]),
     "stack": lambda axis, *rest: np.stack([*_flat(rest[:-1])], axis).astype(rest[-1]),
     "repeat": lambda x, times, axis: np.repeat(np.asarray(x), times, axis),
+    "pairs": lambda z: np.stack([z.real, z.imag], -1),
+    "complex": lambda x: x[..., 0] + 1j * x[..., 1],
     "nonzero": np.argwhere,
     "sort": _sort,
     "search": lambda rows, x, right: np.searchsorted(rows, x, "right" if right else "left"),

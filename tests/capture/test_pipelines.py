@@ -30,6 +30,7 @@ SELECTIONS = {
     "where": lambda x: x[torch.where(x > 0.5)].exp(),
     "nonzero": lambda x: (x > 0.5).nonzero() * 2,
     "written": written,
+    "never selected": lambda x: x.index_put([x > 99], x[x > 99] * 2) + 1,
     "repeat": lambda x: net(x.repeat_interleave((x[:, 0].abs() * 3).long(), 0)).flip(0),
     "runs": lambda x: x.argmax(-1).unique_consecutive(return_counts=True),
     "unique": lambda x: x.argmax(-1).unique(return_inverse=True),

@@ -124,3 +124,14 @@ def test_a_slice_that_one_call_reads_twice(converts):
         return (part + part).reshape(1, 1, 2) @ part.reshape(1, 2, 1), torch.cat([part, part], 1)
 
     assert converts(model, torch.randn(1, 4)).layers.count("Crop") == 1
+
+
+def test_a_resize_that_changes_nothing_keeps_its_blobs(converts):
+    converts(
+        lambda x, y: (x.exp(), F.interpolate(y, scale_factor=1.0, mode="bilinear")),
+        *torch.randn(2, 1, 3, 4, 5),
+    )
+
+
+def test_a_scalar_input_can_be_an_output(converts):
+    converts(lambda x, scale: (x * 2, scale.reshape(1)), torch.randn(3), torch.tensor(0.5))

@@ -151,6 +151,20 @@ def test_a_crop_for_each_box_and_for_none(tmp_path):
         assert_close(patcher.load(tmp_path / "m")(*given)["output"], read(*given))
 
 
+def test_a_spectrum_passes_between_graphs(tmp_path):
+    net, window = nn.Conv1d(17, 17, 3, padding=1), torch.hann_window(32)
+
+    def refine(x, strength):
+        spectrum = torch.stft(x, 32, 8, window=window, return_complex=True)
+        for _ in range(4):
+            spectrum = spectrum * (net(spectrum.abs()) + torch.full([1], strength)).sigmoid()
+        return torch.istft(spectrum, 32, 8, window=window)
+
+    exported(tmp_path, refine, (randn(1, 200), 1.0), (randn(1, 200), 2.0))
+    x = randn(1, 200)
+    assert_close(patcher.load(tmp_path / "m")(x, -0.5)["output"], refine(x, -0.5))
+
+
 def magnifier(steps):
     """A rotation that stretches, so that each step magnifies the errors of those before it."""
     net = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Tanh())

@@ -16,7 +16,15 @@ from patcher.graph.sizes import is_fixed
 
 aten = torch.ops.aten
 
+_FILLS = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}  # each with its value's place
 _JOINS = torch.cat, torch.concat, torch.concatenate, torch.stack
+
+
+def _filled(function: Any, args: Args, kwargs: Any) -> Tensor:
+    """PyTorch would read the value as a plain number."""
+    *given, value = args
+    dtype = kwargs.get("dtype") or (value if function is torch.full else args[0]).dtype
+    return function(*given, 1, **kwargs | {"dtype": dtype}) * value.to(dtype)
 
 
 class Escaped:
@@ -50,6 +58,12 @@ class PipelineEscapes(PythonEscapes):
             args = self._loops.whole(args[0]), *args[1:]
         elif function in (Tensor.__getitem__, Tensor.__setitem__):
             args = *self._placed(args[0], with_symbolic_bounds(args[1])), *args[2:]
+        elif (
+            function in _FILLS
+            and len(args) == _FILLS[function] + 1
+            and isinstance(args[-1], Tensor)
+        ):
+            return _filled(function, args, kwargs)
         is_method = args and isinstance(args[0], Tensor)
         if is_method and (result := self._left(function, *args, **kwargs)) is not None:
             return result

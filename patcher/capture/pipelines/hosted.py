@@ -14,7 +14,7 @@ from torch import Tensor
 
 from patcher.graph.ir import leaves, map_leaves
 from patcher.graph.operators import masks_among, named_arguments
-from patcher.graph.sizes import is_fixed
+from patcher.graph.sizes import is_fixed, is_one
 from patcher.graph.types import TensorType
 from patcher.torch_private import OpOverload
 
@@ -137,7 +137,7 @@ def _picks_a_count(recorder: "Recorder", x: Tensor, *indices: Any) -> bool:
 @_handles("index_put")
 def _index_put(recorder: "Recorder", op: OpOverload, given: Any, record: Any) -> Any:
     shapes = [x.shape for x in (given["values"], *given["indices"]) if x is not None]
-    is_masked = recorder.varies(masks_among(given["indices"])) and any(shapes[0])
+    is_masked = recorder.varies(masks_among(given["indices"])) and not all(map(is_one, shapes[0]))
     places = max((x.numel() for x in given["indices"] if x is not None), key=recorder.true)
     is_long = _is_too_long(recorder, places, given["self"].shape[0])
     is_hosted = (

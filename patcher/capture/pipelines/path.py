@@ -53,6 +53,7 @@ class Request:
     values: Mapping[str, Any]
     dynamic_axes: Sequence[tuple[str, int]]
     noise: Seeded
+    is_for_small_counts: bool
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def record_path(
     locator.outermost, sizes.locate = sys._getframe(), locator
     example = [_as_tensor(x) for x in request.values.values()]
     recorder = PipelineRecorder(locator, sizes, example, open_files)
+    recorder.is_for_small_counts = request.is_for_small_counts
     given = _arguments(request, example, recorder)
     loops, stream = Loops(recorder), request.noise.stream()
 

@@ -59,6 +59,7 @@ class PipelineRecorder(ModelRecorder):
     """In the `open_files`, an integer that Python reads is a symbol. Elsewhere it is frozen."""
 
     builder: _Builder
+    is_for_small_counts = False
 
     def __init__(
         self, locate: Any, sizes: Sizes, example: Sequence[Tensor], open_files: Collection[str]
@@ -198,8 +199,8 @@ class PipelineRecorder(ModelRecorder):
         return number
 
     def as_size(self, count: Any) -> Any:
-        """Outside loops, a count of 0 or 1 has a path of its own, on which it is a plain number."""
-        if (value := self.true(count)) > 1 or self.builder.rounds:
+        """On a path for small counts, one of 0 or 1 outside any loop is a plain number."""
+        if (value := self.true(count)) > 1 or self.builder.rounds or not self.is_for_small_counts:
             return count
         self.require(sympy.Eq(expression_of(count), value), is_small_case=True)
         return value

@@ -13,6 +13,7 @@ from patcher.capture.pipelines.drawing import Seeded
 from patcher.capture.pipelines.path import Path, Request, record_path
 from patcher.errors import ExportError, PatcherError, summarize
 from patcher.graph.host_calls import Claim
+from patcher.graph.ir import type_of
 from patcher.interface.preparing import output_names, result_findings
 from patcher.interface.size_conditions import limits_of_tables
 from patcher.partition.partition import Partition, partition
@@ -91,6 +92,7 @@ class Explorer:
         self._root, self._disabled = entries.root, disabled
         self._seeks_paths, self._by_shape = seeks_paths, by_shape
         self._open_files, self._constants = set[str](), Constants()
+        self._pins_counts = False  # on every path, where they are 0 or 1
         self.tokenizers: dict[str, str] = {}  # the name of each, by its JSON
         self.each = [Explored(entry) for entry in entries.each]
         while True:
@@ -122,6 +124,9 @@ class Explorer:
             for case in [*each.cases]:
                 step(f"Running the schedule in PyTorch, on {case.label}")
                 self._run(each, method, case, most > _LONG_RUN)
+        if not (self._pins_counts or all(self.samples.drawn[x] for x in self.partition.graphs)):
+            self._pins_counts = True  # some graph has met only empty tensors
+            self._forget_paths()
 
     def _record_needed(self, each: Explored) -> None:
         if not each.cases:
@@ -132,7 +137,7 @@ class Explorer:
             if combination_of(case.values, each.arguments) not in known:
                 self._record(each, case)
 
-    def _record(self, each: Explored, case: Case) -> None:
+    def _record(self, each: Explored, case: Case, is_small: bool = False) -> None:
         step(f"Capturing the pipeline on {case.label}")
         arguments = each.arguments
         varying = {x.name: case.values[x.name] for x in arguments if x.dtype != CHOICE}
@@ -141,7 +146,11 @@ class Explorer:
         ]
         noise = Seeded(case.seed, self._root.generators)
         request = Request(
-            lambda given, at: each.entry.replay(case.values | dict(given), at), varying, axes, noise
+            lambda given, at: each.entry.replay(case.values | dict(given), at),
+            varying,
+            axes,
+            noise,
+            is_small or self._pins_counts,
         )
         try:
             path = record_path(
@@ -156,6 +165,11 @@ class Explorer:
         pins = [x for x in path.conditions.values() if x.fixes_a_number] + path.guards * bool(axes)
         self._open([x.origin for x in pins if x.fixes_a_number and "a slice" not in x.text])
         findings = result_findings(path.results, case.expected)
+        if any(type_of(x).dtype.is_complex for x in (*path.program.inputs, *path.program.outputs)):
+            advice = "pass the real and imaginary parts, as torch.view_as_real gives them"
+            findings.append(
+                Finding("unsupported-blob", "an input or an output is complex", next=advice)
+            )
         if each.ways and (names := output_names(path.results)) != each.outputs:
             message = f"the pipeline returns {names} on {case.label}, and else {each.outputs}"
             findings.append(Finding("output-dropped", message, next="stack them into one tensor"))
@@ -225,7 +239,7 @@ class Explorer:
         if may_fork and (case.is_needed or self._seeks_paths):
             each.forks[*fork, claim.origin] += 1
             try:
-                self._record(each, case)
+                self._record(each, case, claim.is_small_case)
             except ExportError:
                 if case.is_needed:
                     raise
@@ -258,9 +272,12 @@ class Explorer:
         """Numbers then stay symbolic in their files, so every path is recorded anew."""
         if files := {origin.file for origin in origins if origin.file} - self._open_files:
             self._open_files |= files
-            for each in self.each:
-                each.ways, each.forks = [], Counter()
-            raise _Again
+            self._forget_paths()
+
+    def _forget_paths(self) -> None:
+        for each in self.each:
+            each.ways, each.forks = [], Counter()
+        raise _Again
 
     def _steer(self, each: Explored, names: Collection[str], why: str) -> None:
         """These arguments then take only the values that were shown."""

@@ -41,7 +41,7 @@ def size_limits(found: Explorer, each: Explored, graphs: Sequence[Graph]) -> Ite
             pairs = (
                 pair
                 for x in values.intersection(column)
-                for pair in zip(x.shape, blob.shape, strict=True)
+                for pair in zip(x.shape, blob.shape, strict=False)
             )
             for size, name in pairs:
                 if isinstance(size, sympy.Basic) and (
