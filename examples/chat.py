@@ -8,12 +8,8 @@ import sys
 
 import patcher
 
-model, messages = patcher.load(sys.argv[1], precision="default"), []
+chat = patcher.load(sys.argv[1], precision="default").chat(max_new_tokens=60)
 for line in sys.stdin:
-    messages.append({"role": "user", "content": line.strip()})
-    answer = ""
-    for piece in model.answer(messages, max_new_tokens=60):
+    for piece in chat.send(line.strip()):
         print(piece, end="", flush=True)
-        answer += piece
     print()
-    messages.append({"role": "assistant", "content": answer})

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model_patches.mamba_ssm_patches import mamba2_scan
+from model_patches.streamed_scans import is_streamed, streamed_mamba2_scan
 from patcher import marked, module_patch, selective_scan
 
 _WHY = "the number of tokens that an expert gets depends on the values"
@@ -99,5 +100,11 @@ def transformers_mamba_scan(
     versions=">=5",
     kernel=True,
 )
-def transformers_mamba2_scan(*args: Any, **options: Any) -> Any:
-    return mamba2_scan(*args, **options)
+def transformers_mamba2_scan(x: Tensor, dt: Tensor, *args: Any, **options: Any) -> Any:
+    state, bias = options.get("initial_states"), options.get("dt_bias")
+    is_usual = options.get("dt_softplus") and options.get("z") is None and len(args) == 3
+    if state is None or bias is None or not (is_usual and is_streamed(x.shape[1], state)):
+        return mamba2_scan(x, dt, *args, **options)
+    (A, B, C), steps = args, F.softplus(dt[0] + bias).clamp(*options["dt_limit"])
+    y, last = streamed_mamba2_scan(x[0], steps, A, B[0], C[0], state[0])
+    return y[None] + x * options["D"][:, None], last[None]

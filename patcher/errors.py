@@ -1,19 +1,15 @@
-"""The exceptions that users see."""
+"""The exceptions that an export raises, beside those of the runtime."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from difflib import get_close_matches
+from collections.abc import Iterable
 
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
-
-
-class PatcherError(Exception):
-    """The base of every error that this package raises."""
-
-
-class UsageError(PatcherError):
-    """The call or a file is bad. The command line exits with 2."""
+from patcher.runtime.errors import PatcherError as PatcherError
+from patcher.runtime.errors import UsageError as UsageError
+from patcher.runtime.errors import install_advice as install_advice
+from patcher.runtime.errors import nearest_hint as nearest_hint
+from patcher.runtime.errors import needs_extra as needs_extra
+from patcher.runtime.errors import summarize as summarize
 
 
 class ExportError(PatcherError):
@@ -52,32 +48,3 @@ class Journal:
 
 class Unsupported(PatcherError):
     """Raised by a rule to decline a call. The message is the reason that the user reads."""
-
-
-@contextmanager
-def needs_extra(name: str) -> Iterator[None]:
-    """Around the import of an optional library."""
-    try:
-        yield
-    except ImportError as error:
-        raise UsageError(f"this needs {error.name}: {install_advice(name)}") from error
-
-
-def install_advice(extra: str) -> str:
-    """The package is in no index, so a command with its name could fetch a stranger's."""
-    return f'in your checkout of pnnx-patcher, run pip install ".[{extra}]"'
-
-
-def summarize(error: BaseException) -> str:
-    """One line for an exception from foreign code."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    # TorchScript puts its own traceback first and the cause last.
-    cause = lines[-1:] if "TorchScript" in "".join(lines[:1]) else lines[:1]
-    name = type(error).__name__
-    return ": ".join([name, *(line.removeprefix(f"{name}: ") for line in cause)])
-
-
-def nearest_hint(name: str, known: Iterable[str], always: bool = False) -> str:
-    """The end of a message about a name that does not exist."""
-    found = get_close_matches(name, list(known), 1, 0 if always else 0.6)
-    return "".join(f"; did you mean {near}?" for near in found)

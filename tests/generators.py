@@ -4,6 +4,10 @@ import torch
 import transformers as T
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import patcher
+
+PROMPT = torch.tensor([[5, 17, 40, 9, 33]])
+TEMPLATE = "{{ bos_token }} {% for m in messages %}{{ m.content }} w4 {% endfor %}"
 SMALL = dict(
     vocab_size=96, hidden_size=64, intermediate_size=128, num_hidden_layers=2,
     num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=200,
@@ -25,13 +29,25 @@ def llama():
     return lively(T.LlamaForCausalLM(T.LlamaConfig(**SMALL)))
 
 
-def save_with_tokenizer(model, folder):
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, unk_token="w1"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w3")
-    tokenizer.chat_template = (
-        "{{ bos_token }} {% for m in messages %}{{ m.content }} w4 {% endfor %}"
+def save_with_tokenizer(model, folder, template=TEMPLATE):
+    words = Tokenizer(
+        models.WordLevel({"<s>" if n == 3 else f"w{n}": n for n in range(96)}, unk_token="w1")
     )
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = T.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return type(model).from_pretrained(folder), tokenizer
+
+
+def exported(model, folder, *inputs, **options):
+    options = {"task": "generate", "fp16": False, **options}
+    report = patcher.export(model, folder / "m.pt", *inputs, **options).report
+    return patcher.load(folder / "m"), report
+
+
+def assert_same_tokens(model, loaded, ids=PROMPT, **settings):
+    settings = {"max_new_tokens": 20, **settings}
+    wanted = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
+    assert loaded.generate(input_ids=ids, **settings).tolist() == wanted.tolist()

@@ -59,7 +59,8 @@ def test_a_page(page, cli, own_patches, monkeypatch, request):
         elif language == "text":
             for line in block.splitlines():
                 assert re.sub(r"error \S+", "", line) in re.sub(r"error \S+", "", printed)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", text):
+    prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", text)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", prose):
         assert (page.parent / path).exists()
         assert not anchor or anchor in anchors(page.parent / path)
     for path in re.findall(r"(?<![\w/])(?:scripts|tests)/[\w/.]*\w", text):

@@ -1,5 +1,6 @@
 """The commands. torch is imported only once a command needs it."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ from patcher.cli.dependencies import isolated
 from patcher.cli.job import Job, make_job
 from patcher.cli.jobs import cached_check, run_jobs, set_options
 from patcher.cli.output import Output
+from patcher.errors import UsageError
 from patcher.report.progress import step
 from patcher.report.summary import Report
 from patcher.sources.options import DECLARED, taking
@@ -151,29 +153,72 @@ def run(
         run_script(script, arguments or [], shown)
 
 
+Stem = Annotated[str, Argument(metavar="STEM", help="Of files made with --task generate.")]
+Images = Annotated[list[Path] | None, Option(metavar="FILE", help="Show the model this picture.")]
+MostTokens = Annotated[int | None, Option(metavar="N", help="By default, 400.")]
+Beams = Annotated[int | None, Option(metavar="N", help="By default, the model's own.")]
+Temperature = Annotated[float | None, Option(help="Sample; 0 takes the likeliest.")]
+TopK = Annotated[int | None, Option(metavar="N", help="Sample among so many.")]
+TopP = Annotated[float | None, Option(help="Sample within this probability.")]
+Seed = Annotated[int | None, Option(min=0, help="Make sampling repeatable.")]
+Threads = Annotated[int | None, Option(metavar="N", min=1, help="For ncnn.")]
+_SETTINGS = "language", "max_new_tokens", "num_beams", "temperature", "top_k", "top_p", "seed"
+
+
 @app.command()
 def generate(
-    stem: Annotated[str, Argument(metavar="STEM", help="Of files made with --task generate.")],
+    stem: Stem,
     text: Annotated[str | None, Argument(metavar="[TEXT]")] = None,
+    image: Images = None,
     audio: Annotated[Path | None, Option(metavar="FILE", help="Transcribe this sound.")] = None,
     language: Annotated[str | None, Option(help="Of the sound. By default it is detected.")] = None,
-    max_new_tokens: Annotated[int | None, Option(metavar="N", help="By default, 400.")] = None,
-    temperature: Annotated[float | None, Option(help="Sample; 0 takes the likeliest.")] = None,
-    top_k: Annotated[int | None, Option(metavar="N", help="Sample among so many.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample within this probability.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Make sampling repeatable.")] = None,
+    timestamps: Annotated[bool, Option("--timestamps", help="Say when each part is said.")] = False,
+    max_new_tokens: MostTokens = None,
+    num_beams: Beams = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
-    threads: Annotated[int | None, Option(metavar="N", min=1, help="For ncnn.")] = None,
+    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stream a converted model's answer to a text, or its transcript of a sound."""
-    given = set_options(locals())
-    names = "language", "max_new_tokens", "temperature", "top_k", "top_p", "seed"
+    """Stream a converted model's answer to a text and pictures, or its transcript of a sound."""
+    given = {name: x for name, x in set_options(locals()).items() if name in _SETTINGS}
     with Output(as_json) as shown:
-        from patcher.cli.generating import generate_text, opened
+        from patcher.cli.generating import generate_text, list_segments, opened, settings_from
 
-        options = {name: given[name] for name in names if name in given}
-        generate_text(opened(stem, text, audio, threads), text, audio, raw, options, shown)
+        if (text is None) == (audio is None) or (image and audio) or (timestamps and not audio):
+            raise UsageError("give either a text, with any --image, or --audio FILE")
+        model, options, start = opened(stem, threads), settings_from(given), time.perf_counter()
+        if audio and timestamps:
+            list_segments(model, audio, options, shown)
+        elif audio:
+            generate_text(model, model.stream_sound(audio, **options), None, shown, start)
+        else:
+            ids = model.stream_text(text or "", raw, image or (), **options)
+            generate_text(model, ids, options["max_new_tokens"], shown, start)
+
+
+@app.command()
+def chat(
+    stem: Stem,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
+    image: Images = None,
+    max_new_tokens: MostTokens = None,
+    num_beams: Beams = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    threads: Threads = None,
+) -> None:
+    """Hold a conversation, a line for each turn. `/image FILE` adds a picture to the next one."""
+    given = {name: x for name, x in set_options(locals()).items() if name in _SETTINGS}
+    with Output(False) as shown:
+        from patcher.cli.generating import converse, opened, settings_from
+
+        converse(opened(stem, threads), system, image or (), settings_from(given), shown)
 
 
 @app.command()

@@ -82,6 +82,9 @@ class Output:
         if not self._as_json:
             self._stdout.out(piece, end="", highlight=False)
 
+    def remark(self, text: str) -> None:
+        self._stderr.print(_styled(text), soft_wrap=True)
+
     def add_report(self, report: Report) -> None:
         self._status = max(self._status, 0 if report.ok else MODEL_HAS_ERRORS)
         self.add_result({"ok": report.ok, **asdict(report)}, _styled(report))

@@ -63,5 +63,5 @@ def _name_of(block: Block, paths: Mapping[int, str]) -> str:
     shares = Counter(paths.get(id(call.module)) for op in block.runs[0] for call in op.scope)
     del shares[None]
     path = max(reversed(shares), key=shares.__getitem__, default="") or ""
-    words = re.sub(r"^model\.", "", path).split(".")[-3:]
+    words = re.sub(r"^(model\.)+", "", path).split(".")[-3:]
     return re.sub(r"[^A-Za-z0-9]+", "_", "_".join(words)).strip("_")[:48] or "model"

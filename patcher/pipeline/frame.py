@@ -58,6 +58,7 @@ def framed(subject: Subject, options: Options) -> Iterator[tuple[Journal, Worksp
 
 def each_part(plan: Plan, work: Callable[[Part], _Done]) -> tuple[Plan, list[_Done]]:
     """With the plan that it came to in the end."""
+    part = None
     try:
         with Journal() as journal:
             journal.add(plan.report)
@@ -67,7 +68,7 @@ def each_part(plan: Plan, work: Callable[[Part], _Done]) -> tuple[Plan, list[_Do
                 journal.add(done[-1].report)
         return plan, done
     except ExportError as error:
-        if not (other := plan.instead(error)):
+        if not (other := plan.instead(error, part)):
             raise
     return each_part(other, work)  # retry: cut at a count, or with fewer dynamic sizes
 

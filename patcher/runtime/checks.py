@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.formulas import evaluate_formula
-from patcher.runtime.manifest import Blob, Ports
-from patcher.runtime.wording import in_words, written_shape
+from .errors import UsageError
+from .formulas import evaluate_formula
+from .manifest import Blob, Ports
+from .wording import in_words, written_shape
 
 Shaped = Sequence[tuple[Blob, Sequence[int]]]
 

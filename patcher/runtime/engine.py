@@ -4,20 +4,20 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import ncnn
 import numpy as np
 
-from patcher.errors import PatcherError, UsageError
-from patcher.runtime.checks import checked_sizes, converted
-from patcher.runtime.host import draw
-from patcher.runtime.interpreter import Sizes, Values
-from patcher.runtime.manifest import COUNT, GUARD, NOISE, Blob, Ports
-from patcher.runtime.stored import Stored
-from patcher.runtime.tables import Rows
+from .checks import checked_sizes, converted
+from .errors import PatcherError, UsageError
+from .host import draw
+from .interpreter import Sizes, Values
+from .manifest import COUNT, GUARD, NOISE, Blob, Ports
+from .stored import Stored
+from .tables import Rows
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
@@ -49,6 +49,17 @@ class Result:
 
     def __getitem__(self, key: Any) -> np.ndarray:
         return np.asarray(self)[key]
+
+    def tokens(self, start: int, end: int) -> "Result":
+        """A copy of these tokens of ncnn's own cache. `start` is a multiple of `ALIGNED_TOKENS`.
+
+        The cache has room for more tokens than it holds, and x86 interleaves up to 16 of them.
+        """
+        old, room = self.mat, self.mat.cstep // self.mat.w - start
+        new = ncnn.Mat(old.w, room, old.c, elemsize=old.elemsize, elempack=old.elempack)
+        _bytes_of(new)[:, :room] = _bytes_of(old)[:, start : start + room]
+        new.h = end - start
+        return replace(self, mat=new)
 
     def _view(self) -> np.ndarray:
         return self.mat.numpy(batch_index=self.blob.batch_index)
@@ -112,6 +123,8 @@ class NcnnEngine:
     def run(self, inputs: Values, sizes: Sizes) -> Values:
         results: Values = {}
         with self.fed(inputs) as extractor:
+            for shortcut in self.ports.shortcuts or ():
+                shortcut.take(extractor)
             for blob in self.ports.outputs:
                 status, mat = extractor.extract(blob.blob, int(bool(blob.is_opaque)))
                 if status or mat.empty():
@@ -140,6 +153,14 @@ def _as_mat(blob: Blob, value: Result | np.ndarray) -> Any:
         return value.mat if value.fits(blob) else _as_mat(blob, converted(blob, value))
     dense = np.ascontiguousarray(value)  # a `Mat` does not keep alive the array that it views
     return ncnn.Mat(dense, batch_index=blob.batch_index).clone()
+
+
+def _bytes_of(mat: Any) -> np.ndarray:
+    """By channel and by row, with the rows that lie past its height."""
+    view = ncnn.Mat(mat)
+    view.w, view.h, view.cstep = mat.w * mat.elemsize, mat.cstep // mat.w, mat.cstep * mat.elemsize
+    view.dims, view.elemsize, view.elempack = 3, 1, 1
+    return view.numpy()
 
 
 def _numbered(text: str) -> list[int]:

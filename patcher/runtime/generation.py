@@ -1,108 +1,155 @@
-"""Generates with the files of a language or speech model."""
+"""Generates with the files of a language, vision-language or speech model."""
 
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
-from functools import cached_property
+from dataclasses import asdict, fields, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError, nearest_hint
-from patcher.runtime.audio import LogMel, read_sound
-from patcher.runtime.interpreter import Interpreter
-from patcher.runtime.model import Loaded
-from patcher.runtime.sampling import Settings
-from patcher.runtime.schedule import GENERATE
-from patcher.runtime.texts import Dictated, Sampled, Text
-from patcher.runtime.tokenizer import Messages, Tokenizer
+from .audio import LogMel, read_sound
+from .beams import Searched
+from .caches import Cache
+from .chat import Chat, Shown, as_parts, pictures_in
+from .errors import UsageError, nearest_hint
+from .interpreter import Interpreter
+from .media import PICTURE, Medium, Tower
+from .model import Loaded
+from .pipelines import Pipeline
+from .prompts import IN_TURN, Attachment, Prompt
+from .rows import masks_of, padded, rows_of, starts_of
+from .sampling import Settings
+from .schedule import GENERATE
+from .speech import Segment, Speech
+from .texts import Chosen, Dictated, Request, Sampled, Text
+from .tokenizer import Messages, Tokenizer
 
 _USUAL_NEW_TOKENS = 20  # as in transformers
+_LONGEST_REPLY = 1024  # unless the settings say otherwise
+_OF_SPEECH = "language", "task", "return_timestamps", "return_segments"
+_MARKS = "token_type_ids", "mm_token_type_ids"
+
+Options = dict[str, Any]
+Started = tuple[list[int], Iterator[int], list[Segment]]  # a prompt, what follows, and its times
 
 
 class Generator:
-    """Each call is a text of its own."""
+    """Each call is a text of its own, and `chat` is a conversation."""
 
     def __init__(self, loaded: Loaded) -> None:
         self.loaded, self.manifest = loaded, loaded.manifest
-        self._described = self.manifest.generation or {}
-        self._has_encoder = "start" in self._described
+        self._described = described = self.manifest.generation or {}
+        self._media = {name: Medium(**x) for name, x in described.get("media", {}).items()}
         self.was_cut = False  # whether the last text met its length before its end token
 
     def __call__(self, *arrays: Any, **named: Any) -> None:
         raise UsageError("these files were exported to generate: call `generate` or `stream`")
 
-    def generate(
-        self,
-        input_ids: Any = None,
-        *,
-        input_features: Any = None,
-        attention_mask: Any = None,
-        decoder_input_ids: Any = None,
-        **options: Any,
-    ) -> np.ndarray:
+    def generate(self, input_ids: Any = None, **given: Any) -> Any:
         """The ids that transformers' `generate` returns. The rows of a batch run in turn."""
-        rows, settings = self._rows(input_ids, input_features), self._settings(options)
-        starts = self._starts(decoder_input_ids, len(rows))
-        masks, random = self._masks(rows, attention_mask, settings), self._source(options)
-        texts = []
-        for row, mask, start in zip(rows, masks, starts, strict=True):
-            prompt, tokens = self._started(row, mask, start, options, random)
-            if "speech" in self._described:  # transformers drops Whisper's prompt and end
-                texts.append([token for token in tokens if token not in settings.ends])
-            else:
-                texts.append([*prompt, *tokens])
-        padding = (
-            settings.pad_token_id if settings.pad_token_id is not None else [*settings.ends, 0][0]
-        )
-        longest = max(map(len, texts))
-        return np.array([text + [padding] * (longest - len(text)) for text in texts], np.int64)
+        texts, is_speech = self._texts(input_ids, given), "speech" in self._described
+        whole = [[*([] if is_speech else start), *tokens] for start, tokens, _ in texts]
+        ids = padded(whole, self._settings(given))
+        if not given.get("return_segments"):
+            return ids
+        return {"sequences": ids, "segments": [[*map(asdict, each)] for *_, each in texts]}
 
-    def stream(
-        self,
-        input_ids: Any = None,
-        *,
-        input_features: Any = None,
-        attention_mask: Any = None,
-        **options: Any,
-    ) -> Iterator[int]:
-        """Each new id of one text, as soon as it is known."""
-        if len(rows := self._rows(input_ids, input_features)) != 1:
-            raise UsageError(f"stream takes one text, not {len(rows)}")
-        (mask,) = self._masks(rows, attention_mask, self._settings(options))
-        return self._started(rows[0], mask, None, options, self._source(options))[1]
+    def stream(self, input_ids: Any = None, **given: Any) -> Iterator[int]:
+        """Each new id of one text, as soon as it is certain."""
+        if len(texts := self._texts(input_ids, given)) != 1:
+            raise UsageError(f"stream takes one text, not {len(texts)}")
+        return texts[0][1]
+
+    def chat(self, system: str | None = None, **options: Any) -> Chat:
+        """The options hold for every turn."""
+        if "start" in self._described or not self._described.get("chat"):
+            raise UsageError("this model has no chat template, so it cannot hold a conversation")
+        self._settings(options)
+        return Chat(self, system, options)
 
     def answer(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
         """The answer to a text or a conversation, piece by piece."""
         return self.tokenizer.pieces(self.stream_text(prompt, **options))
 
     def stream_text(
-        self, prompt: str | Messages, raw: bool = False, **options: Any
+        self, prompt: str | Messages, raw: bool = False, images: Sequence[Any] = (), **options: Any
     ) -> Iterator[int]:
-        ids = self.tokenizer.prompt(prompt, use_template=not raw)
-        return self.stream(ids, attention_mask=np.ones(len(ids)), **options)
+        if images and not isinstance(prompt, str):
+            raise UsageError("pictures go with one text; for a conversation, use `chat`")
+        whole = self.prompt_of(prompt, [*map(self.shown, images)], not raw)
+        return self._started(np.array([whole.ids]), whole, [], None, options)[1]
 
     def transcribe(self, path: str | os.PathLike[str], **options: Any) -> Iterator[str]:
         """The words in a sound file of any rate and length, piece by piece."""
         return self.tokenizer.pieces(self.stream_sound(Path(path), **options))
 
     def stream_sound(self, path: Path, **options: Any) -> Iterator[int]:
-        features, was_cut = LogMel(self._asset("features", "take no sound")), False
-        for window in features.windows(read_sound(path, features.rate)):
-            yield from self.stream(input_features=window, **options)
-            self.was_cut = was_cut = was_cut or self.was_cut
+        return self.stream(input_features=self._features_of(path), **options)
+
+    def segments(self, path: str | os.PathLike[str], **options: Any) -> Iterator[Segment]:
+        """The same words, with the seconds at which each stretch of them starts and ends."""
+        given = {"input_features": self._features_of(Path(path)), "return_timestamps": True}
+        ((_, tokens, found),), count = self._texts(None, options | given), 0
+        while next(tokens, None) is not None or found[count:]:
+            for each in found[count : (count := len(found))]:
+                yield replace(each, text="".join(self.tokenizer.pieces(each.tokens)))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         content = self._asset("tokenizer", "have no tokenizer, and take only ids")
         return Tokenizer(content, self._described.get("chat", {}), self._described.get("text", {}))
 
-    def logits_along(self, prompt: np.ndarray, rest: np.ndarray, source: Any = None) -> np.ndarray:
-        """After the prompt, and after each token of the rest."""
-        text = Dictated(prompt[0].tolist(), rest.ravel().tolist())
-        list(self._rounds(text, source))
+    def shown(self, picture: Any) -> Shown:
+        if PICTURE not in self._media:
+            self._settings({"pixel_values": None} if "lacks" in self._described else {})
+            raise UsageError("this model takes no pictures")
+        return self._media[PICTURE].shown(self._tower(PICTURE), picture)
+
+    def prompt_of(
+        self, text: str | Messages, pictures: Sequence[Shown] = (), use_template: bool = True
+    ) -> Prompt:
+        """`pictures` go with a text. Those of a conversation are in its messages."""
+        chat = self._described.get("chat", {})
+        if isinstance(text, str) and chat and use_template:
+            text = [
+                {"role": "user", "content": text, **({"pictures": pictures} if pictures else {})}
+            ]
+        if not isinstance(text, str):
+            pictures, text = pictures_in(text), [*map(as_parts, text)] if "parts" in chat else text
+        placeholder = self._media[PICTURE].placeholder if PICTURE in self._media else ""
+        ids = self.tokenizer.prompt(text, use_template, placeholder, [x for _, x in pictures])
+        return self._prompt(ids, [each for found, _ in pictures for each in found])
+
+    def reply_to(self, prompt: Prompt, cache: Cache | None, options: Options) -> Chosen:
+        settings = self._settings(options)
+        if not (settings.max_new_tokens or "max_length" in options):
+            settings = replace(settings, max_new_tokens=_LONGEST_REPLY)
+        if len(prompt.ids) > (self._described["context"] or math.inf):
+            raise self.full_context()
+        return self._chosen(prompt, cache, self._request(prompt.ids, 0, settings, options))
+
+    def full_context(self) -> UsageError:
+        return UsageError(
+            f"this turn does not fit in the model's context of {self._described['context']} "
+            "tokens, and was dropped; send less, or remove earlier messages"
+        )
+
+    def tokens_of(self, text: Chosen, source: Any) -> Iterator[int]:
+        given = 0
+        for _ in () if text.is_over_at([]) else self._rounds(text, source):
+            yield from text.new[given : (given := len(text.new))]
+
+    def logits_along(self, prompt: np.ndarray, rest: np.ndarray, *others: Any) -> np.ndarray:
+        """After the prompt, and after each token of the rest. `others` are the encoder's input, or
+        the inputs of every medium."""
+        names = [name for medium in self._media.values() for name in medium.inputs]
+        attachments = self._attachments(dict(zip(names, others, strict=False)))
+        whole = self._prompt(prompt[0].tolist(), attachments)
+        text = Dictated(whole, Cache(self.manifest.graphs[0]), rest.ravel().tolist())
+        list(self._rounds(text, others[0] if others else None))
         return np.stack(text.logits)
 
     def replay(self, arrays: Sequence[np.ndarray], is_raw: bool) -> list[np.ndarray]:
@@ -112,69 +159,70 @@ class Generator:
     def _rounds(self, text: Text, source: Any) -> Iterator[None]:
         method = self.manifest.methods[GENERATE]
         values = dict(zip(method.inputs, (text, source), strict=False))
-        return Interpreter(self.loaded.engines).rounds(method.steps, values)
+        return Interpreter(self.loaded.engines, carried=text.carried).rounds(method.steps, values)
+
+    def _tower(self, name: str) -> Tower:
+        return Pipeline(self.loaded)[name]
 
     def _asset(self, key: str, lack: str) -> bytes:
         if key not in self.loaded.assets:
             raise UsageError(f"these files {lack}")
         return self.loaded.assets[key]
 
-    def _source(self, options: Mapping[str, Any]) -> np.random.Generator:
-        seed = options.get("seed")
-        return self.loaded.random if seed is None else np.random.default_rng(seed)
+    def _features_of(self, path: Path) -> np.ndarray:
+        features = LogMel(self._asset("features", "take no sound"))
+        return features.of(read_sound(path, features.rate))
 
-    def _rows(self, ids: Any, features: Any) -> np.ndarray:
-        blob = self.manifest.first_called.inputs[0]
-        takes_ids = not blob.model_dtype.startswith("float")
-        if (ids is None) == (features is None) or (takes_ids and ids is None):
-            raise UsageError(f"give {blob.name}, and no other input")
-        if takes_ids:
-            return _id_rows(ids)
-        rows = np.asarray(ids if features is None else features)
-        return rows[None] if rows.ndim < len(blob.shape) else rows
+    def _attachments(self, given: Options) -> list[Attachment]:
+        used = {name: x for name, x in self._media.items() if given.get(x.data) is not None}
+        return [
+            each for name, x in used.items() for each in x.attachments(self._tower(name), given)
+        ]
 
-    def _starts(self, given: Any, count: int) -> list[Any]:
-        """For each row, the decoder's own prompt."""
-        if given is None:
-            return [None] * count
-        if not self._has_encoder:
-            raise UsageError("this model has no encoder, so it takes no decoder_input_ids")
-        if len(starts := _id_rows(given)) != count:
-            raise UsageError(f"decoder_input_ids must have {count} rows, not {len(starts)}")
-        first, is_whole = self._described["start"], "speech" in self._described
-        if self._described.get("takes_whole_prompt", is_whole) or (starts[:, :1] == first).any():
-            return starts.tolist()
-        return [[first, *start] for start in starts.tolist()]
+    def _prompt(
+        self, ids: list[int], found: Sequence[Attachment], is_marked: bool = True
+    ) -> Prompt:
+        return Prompt(ids, found, self._described.get("positions", [IN_TURN]), is_marked)
 
-    def _masks(self, rows: np.ndarray, given: Any, settings: Settings) -> np.ndarray:
-        """Which ids of each row are read. The files take no mask, so the others are left out."""
-        if rows.dtype.kind == "f" or rows.ndim > 2:
-            if not (given is None or np.all(given) or "speech" in self._described):
-                raise UsageError("the files take no attention_mask: give one row, without padding")
-            return np.ones(rows.shape[:2], bool)
-        padding = settings.pad_token_id
-        if given is None:  # transformers takes a pad token for padding, unless it also ends a text
-            finds_padding = self._described.get("finds_padding", not self._has_encoder)
-            given = (rows != padding) | (padding in settings.ends or not finds_padding)
-        if (masks := np.atleast_2d(given).astype(bool)).shape != rows.shape:
-            raise UsageError(f"attention_mask must be {list(rows.shape)}, not {list(masks.shape)}")
-        side, rising = ("right", masks[:, ::-1]) if self._has_encoder else ("left", masks)
-        if (rising[:, :-1] > rising[:, 1:]).any():
-            raise UsageError(
-                f"padding must be on the {side}; if {padding} is a token of the text, give an "
-                "attention_mask that says so"
-            )
-        if not (masks.all() or self._described.get("ignores_padding", True)):
-            raise UsageError("padding changes this model's text: give each row alone, without it")
-        return masks
+    def _texts(self, ids: Any, given: Options) -> list[Started]:
+        described, settings = self._described, self._settings(given)
+        features = None if self._media else given.get("input_features")
+        rows = rows_of(self.manifest.first_called.inputs[0], ids, features)
+        starts = starts_of(described, given.get("decoder_input_ids"), len(rows))
+        masks = masks_of(described, rows, given.get("attention_mask"), settings)
+        if given.get("seed") is not None:  # the rows draw from one stream
+            given = given | {"seed": np.random.default_rng(given["seed"])}
+        if "speech" in described:
+            return [
+                self._heard(row, start, given) for row, start in self._sounds(rows, starts, given)
+            ]
+        is_marked, waiting, texts = self._is_marked(rows, given), self._attachments(given), []
+        for number, (row, mask, start) in enumerate(zip(rows, masks, starts, strict=True), 1):
+            source, prompt = row[mask][None], None
+            if "start" not in described:
+                own = _taken_for(row, waiting) if number < len(rows) else waiting
+                prompt = self._prompt(source[0].tolist(), own, is_marked)
+            texts.append(self._started(source, prompt, row[~mask].tolist(), start, given))
+        return texts
 
-    def _settings(self, options: dict[str, Any]) -> Settings:
-        names = [field.name for field in fields(Settings)]
-        known = [*names, "seed", *(("language", "task") if "speech" in self._described else ())]
-        for name in options.keys() - {*known, "num_beams", "use_cache"}:
+    def _is_marked(self, rows: np.ndarray, given: Options) -> bool:
+        """As in transformers, some models must be told which tokens are a picture's."""
+        if (name := self._described.get("marks")) is None or given.get(name) is None:
+            return name is None
+        marks, tokens = np.atleast_2d(given[name]), [x.token for x in self._media.values()]
+        if marks.any() and not np.array_equal(marks != 0, np.isin(rows, tokens)):
+            raise UsageError(f"{name} must mark the tokens of pictures and sounds, and no others")
+        return bool(marks.any())
+
+    def _settings(self, options: Options) -> Settings:
+        known = [*(field.name for field in fields(Settings)), "seed"]
+        known += _OF_SPEECH if "speech" in self._described else ()
+        known += [name for x in self._media.values() for name in (*x.inputs, *_MARKS)]
+        known += "input_features", "attention_mask", "decoder_input_ids"
+        for name in options.keys() & (lacks := self._described.get("lacks", {})).keys():
+            raise UsageError(f"these files cannot take {name}: {lacks[name]}")
+        for name in options.keys() - {*known, "use_cache"}:
             raise UsageError(f"generate has no setting {name!r}{nearest_hint(name, known)}")
-        if options.get("num_beams") not in (None, 1):
-            raise UsageError("generate has no beam search")
         given = {**self._described["settings"], **options}
         if "max_length" in options and "max_new_tokens" not in options:
             given["max_new_tokens"] = None
@@ -182,38 +230,80 @@ class Generator:
 
     def _started(
         self,
-        row: np.ndarray,
-        mask: np.ndarray,
+        source: np.ndarray,
+        prompt: Prompt | None,
+        padding: list[int],
         start: list[int] | None,
-        options: dict[str, Any],
-        random: np.random.Generator,
-    ) -> tuple[list[int], Iterator[int]]:
-        """The decoder's prompt, and the tokens that follow it."""
-        settings = self._settings(options)
-        if not mask.any():
+        options: Options,
+    ) -> Started:
+        """With an encoder, the decoder's prompt is `start`, and else it is `prompt`."""
+        if "start" in self._described:
+            prompt, padding = Prompt(start or [self._described["start"]]), []
+        if not (prompt and prompt.ids):
             raise UsageError("the prompt is empty")
-        prompt: list[Any] = row.tolist()
-        padding, speech = int((~mask).sum()), self._described.get("speech", {})
-        if self._has_encoder:
-            prompt, padding = start or [self._described["start"]], 0
-        if speech and start is None:
-            prompt += _speech_prompt(speech, options)
-        end, context = self._end_of(prompt, settings), self._described["context"]
-        if len(prompt) > (room := padding + (context or math.inf)):
-            raise UsageError(
-                f"the prompt has {len(prompt)} tokens, and the model's context is {context}"
-            )
-        languages = [*(speech.get("lang_to_id") or {}).values()]
-        text = Sampled(prompt, padding, end, room, settings, random, languages)
-        return prompt, self._new_tokens(text, row[mask][None])
+        request = self._request(
+            padding + prompt.ids, len(padding), self._settings(options), options
+        )
+        if source.dtype.kind != "f":
+            request = replace(request, source=padding + source[0].tolist())
+        return request.start, self._ended(self._chosen(prompt, None, request), source), []
 
-    def _new_tokens(self, text: Sampled, source: np.ndarray) -> Iterator[int]:
-        self.was_cut, given = False, 0
-        for _ in () if text.is_over else self._rounds(text, source):
-            yield from text.new[given:]
-            given = len(text.new)
+    def _sounds(self, rows: np.ndarray, starts: list[Any], given: Options) -> Iterator[Any]:
+        """The rows of a batch of long sounds end where their mask does."""
+        is_padded = len(rows) > 1 and rows.shape[-1] > self._window
+        if is_padded and given.get("attention_mask") is None:
+            raise UsageError("a batch of long sounds needs an attention_mask")
+        for number, (row, start) in enumerate(zip(rows, starts, strict=True)):
+            yield (
+                row[..., : int(given["attention_mask"][number].sum()) if is_padded else None],
+                start,
+            )
+
+    @property
+    def _window(self) -> int:
+        return int(self.manifest.first_called.inputs[0].shape[-1])
+
+    def _heard(self, features: np.ndarray, start: list[Any] | None, options: Options) -> Started:
+        speech = Speech(self._described["speech"], options, features[None], self._window)
+        start, settings = (
+            start or [self._described["start"], *speech.prompt()],
+            self._settings(options),
+        )
+        stamps = partial(speech.keep_stamps_in_order, [*settings.ends, 0][0])
+        request = self._request(start, 0, settings, options)
+        request = replace(request, languages=speech.languages)
+        request = replace(request, adjust=stamps) if speech.has_stamps else request
+        cuts = []
+
+        def read(window: np.ndarray) -> Iterator[int]:
+            text = self._chosen(Prompt(start[: [*start, None].index(None)]), None, request)
+            yield from (x for x in self._ended(text, window) if x not in settings.ends)
+            cuts.append(self.was_cut)
+            self.was_cut = any(cuts)
+
+        return start, speech.tokens(read), speech.segments
+
+    def _request(
+        self, start: list[Any], padding: int, settings: Settings, options: Mapping[str, Any]
+    ) -> Request:
+        end, context = self._end_of(start, settings), self._described["context"]
+        if len(start) > (room := padding + (context or math.inf)):
+            raise UsageError(
+                f"the prompt has {len(start)} tokens, and the model's context is {context}"
+            )
+        seed = options.get("seed")
+        random = self.loaded.random if seed is None else np.random.default_rng(seed)
+        return Request(start, end, room, settings, random, start)
+
+    def _chosen(self, prompt: Prompt, cache: Cache | None, request: Request) -> Chosen:
+        kind = Searched if request.settings.num_beams > 1 else Sampled
+        return kind(prompt, cache or Cache(self.manifest.graphs[0]), request)
+
+    def _ended(self, text: Chosen, source: np.ndarray) -> Iterator[int]:
+        self.was_cut = False
+        yield from self.tokens_of(text, source)
         self.was_cut = not text.has_ended
-        if self.was_cut and text.length < text.end and self._described.get("context_is_cut"):
+        if text.is_full and self._described.get("context_is_cut"):
             context = self._described["context"]
             raise UsageError(f"the text outgrows the {context} tokens that the files take")
 
@@ -230,35 +320,11 @@ class Generator:
         return end
 
 
-def _id_rows(ids: Any) -> np.ndarray:
-    try:
-        rows = np.atleast_2d(ids)
-    except ValueError as error:
-        raise UsageError(
-            "rows of ids must be equally long: pad them, and give attention_mask"
-        ) from error
-    if rows.ndim != 2 or (rows.size and rows.dtype.kind not in "iu"):
-        raise UsageError(f"ids must be rows of integers, not {list(rows.shape)} {rows.dtype}")
-    return rows.astype(np.int64)
-
-
-def _speech_prompt(speech: dict[str, Any], options: dict[str, Any]) -> list[int | None]:
-    """What follows Whisper's first token. None stands for a language that is still to be found."""
-    language, task = (options.get(key) or speech.get(key) for key in ("language", "task"))
-    languages, tasks = speech.get("lang_to_id"), speech.get("task_to_id", {})
-    if not languages and (options.get("language") or options.get("task")):
-        raise UsageError("this model knows only English, and takes no language or task")
-    if task and task not in tasks:
-        raise UsageError(f"task must be {' or '.join(tasks)}, not {task!r}")
-    is_asked = languages and (language or task)
-    prompt = [None, tasks[task or "transcribe"]] if is_asked else [*speech["forced"]]
-    if languages and language:
-        name = language.lower().strip("<|>")
-        if (token := languages.get(f"<|{speech['codes'].get(name, name)}|>")) is None:
-            raise UsageError(
-                f"the model has no language {language!r}{nearest_hint(name, speech['codes'])}"
-            )
-        prompt[0] = token
-    plain = speech["no_timestamps_token_id"]
-    unknown = [None] if languages and prompt[:1] in ([], [None]) else []
-    return [*unknown, *(token for token in prompt if token not in (None, plain)), plain]
+def _taken_for(row: np.ndarray, waiting: list[Attachment]) -> list[Attachment]:
+    """Removes the attachments that this row of a batch has the tokens for."""
+    taken: list[Attachment] = []
+    for each in [*waiting]:
+        if sum(len(x.features) for x in taken if x.token == each.token) < (row == each.token).sum():
+            taken.append(each)
+            waiting.remove(each)
+    return taken

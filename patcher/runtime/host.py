@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.formulas import evaluate_formula
-from patcher.runtime.texts import Text
+from .errors import UsageError
+from .formulas import evaluate_formula
+from .texts import Text
 
 
 class Unmet(UsageError):
@@ -139,6 +139,6 @@ FUNCTIONS: dict[str, Any] = {
     "unique": _runs,
     "histogram": _histogram,
     "nms": _nms,
-    "unread_ids": Text.unread_ids,
+    "unread": Text.unread,
     "extend": lambda text, logits: text.extend(logits[0]),
 }

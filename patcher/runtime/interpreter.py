@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.checks import sizes_in
-from patcher.runtime.host import FUNCTIONS, Unmet, draw
-from patcher.runtime.manifest import CACHE, COUNT, GUARD, STATE, Blob, Ports
-from patcher.runtime.schedule import Call, Either, Host, Method, Operand, Repeat, Step, calls_in
+from .checks import sizes_in
+from .errors import UsageError
+from .host import FUNCTIONS, Unmet, draw
+from .manifest import CACHE, COUNT, GUARD, STATE, Blob, Ports
+from .schedule import Call, Either, Host, Method, Operand, Repeat, Step, calls_in
 
 Values = dict[str, Any]
 Sizes = Mapping[str, int]
@@ -42,10 +42,11 @@ class Interpreter:
         is_raw: bool = False,
         random: np.random.Generator | None = None,
         tokenize: Callable[..., Any] | None = None,
+        carried: Values | None = None,
     ) -> None:
         self._engines, self._is_raw = engines, is_raw
         self._random = random = random or np.random.default_rng()
-        self._carried: Values = {}  # by the input's name
+        self._carried = {} if carried is None else carried  # by the input's name
         self._functions: dict[str, Any] = FUNCTIONS | {
             "draw": lambda *given: draw(random, given[-1], given[:-1]),
             "tokenize": tokenize,

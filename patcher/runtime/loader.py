@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.engine import NcnnEngine
-from patcher.runtime.generation import Generator
-from patcher.runtime.manifest import CONSTANTS, SUFFIX, Manifest
-from patcher.runtime.model import Loaded, NcnnModel
-from patcher.runtime.pipelines import Pipeline
-from patcher.runtime.schedule import FORWARD, GENERATE
-from patcher.runtime.stored import Stored
-from patcher.runtime.tables import Rows
+from .engine import NcnnEngine
+from .errors import UsageError
+from .generation import Generator
+from .manifest import CONSTANTS, SUFFIX, Manifest
+from .model import Loaded, NcnnModel
+from .pipelines import Pipeline
+from .schedule import FORWARD, GENERATE
+from .stored import Stored
+from .tables import Rows
 
 _CALLERS = {FORWARD: NcnnModel, GENERATE: Generator}  # what a user gets, by the method's name
 

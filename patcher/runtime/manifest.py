@@ -6,16 +6,19 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from patcher.errors import UsageError
-from patcher.runtime.formulas import evaluate_formula
-from patcher.runtime.migration import migrated
-from patcher.runtime.pictures import Picture
-from patcher.runtime.schedule import FORWARD, Call, Method, calls_in, method_from
-from patcher.runtime.tables import Table
+from .errors import UsageError
+from .formulas import evaluate_formula
+from .migration import migrated
+from .pictures import Picture
+from .schedule import FORWARD, Call, Method, calls_in, method_from
+from .shortcuts import Shortcut
+from .tables import Table
 
 FORMAT = 3
 STATE, NOISE, GUARD, COUNT = "state", "noise", "guard", "count"
 CACHE, ENCODED, LENGTH, POSITIONS = "cache", "encoded", "length", "positions"  # of a decoder
+ATTACHED, IS_ATTACHED, MARKS = "attached", "is_attached", "marks"  # of one that takes pictures
+FED_BY_TEXT = POSITIONS, LENGTH, ATTACHED, IS_ATTACHED, MARKS
 SUFFIX = ".patcher.json"
 CONSTANTS = "constants"  # the asset that holds a pipeline's tables
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
@@ -40,6 +43,7 @@ class Blob:
     largest: float | None = None  # the magnitude past which an input is refused, as NaN is then
     is_optional: bool | None = None  # zeros stand in for it, in the shape of the first input
     if_empty: dict[str, str] | None = None  # then these blobs are fed instead, each from another
+    window: int | None = None  # of a cache or its length: it needs only so many earlier tokens
 
     def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
         return [n if isinstance(n, int) else int(evaluate_formula(n, sizes)) for n in self.shape]
@@ -62,6 +66,7 @@ class Ports:
     sizes: dict[str, dict[str, int | None]] = field(default_factory=dict)  # "min" and "max"
     conditions: list[str] = field(default_factory=list)
     oldest_ncnn: str | None = None  # if an older one would load the files and be wrong
+    shortcuts: list[Shortcut] | None = None
 
     @property
     def limits(self) -> list[str]:
@@ -156,7 +161,9 @@ def _manifest(content: dict[str, Any]) -> Manifest:
         return _made(Blob, stored, table=table)
 
     def ports(stored: dict[str, Any]) -> Ports:
-        return _made(Ports, stored, **{x: [*map(blob, stored[x])] for x in ("inputs", "outputs")})
+        blobs = {x: [*map(blob, stored[x])] for x in ("inputs", "outputs")}
+        shortcuts = [Shortcut(**each) for each in stored.get("shortcuts", ())]
+        return _made(Ports, stored, **blobs, shortcuts=shortcuts or None)
 
     graphs = [*map(ports, (content, *content.get("graphs", ())))]
     methods = {name: method_from(method) for name, method in content["methods"].items()}

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from patcher.runtime.schedule import FORWARD, GENERATE, TOKENS_A_CALL, Call, Method, generating
+from .schedule import FORWARD, GENERATE, TOKENS_A_CALL, Call, Method, generating
 
 
 def migrated(old: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,8 @@ def migrated(old: dict[str, Any]) -> dict[str, Any]:
         generation["speech"] = {"forced": usual, **speech}
     has_cache = any(blob.get("role") in ("cache", "state") for blob in old["inputs"])
     most = 1 if old["inputs"][0]["shape"][-1] == 1 else TOKENS_A_CALL
-    method = generating(most if has_cache else None, encoder and encoder["inputs"][0]["name"])
+    fed = [x["name"] for x in old["inputs"] if x.get("role") in (None, "positions", "length")]
+    method = generating(fed, most if has_cache else None, encoder and encoder["inputs"][0]["name"])
     return {
         **old,
         "name": "decoder",

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.interpreter import Interpreter
-from patcher.runtime.manifest import STATE, Manifest
-from patcher.runtime.schedule import FORWARD
+from .errors import UsageError
+from .interpreter import Interpreter
+from .manifest import STATE, Manifest
+from .schedule import FORWARD
 
 
 @dataclass(frozen=True)

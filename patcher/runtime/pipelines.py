@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError, nearest_hint
-from patcher.runtime.checks import converted
-from patcher.runtime.interpreter import Interpreter, Values, as_array
-from patcher.runtime.manifest import Blob
-from patcher.runtime.model import Loaded
-from patcher.runtime.schedule import Argument, Method
-from patcher.runtime.tokenizer import Tokenizer
+from .checks import converted
+from .errors import UsageError, nearest_hint
+from .interpreter import Interpreter, Values, as_array
+from .manifest import Blob
+from .model import Loaded
+from .schedule import Argument, Method
+from .tokenizer import Tokenizer
 
 NUMBER, TEXT, CHOICE = "number", "text", "choice"
 

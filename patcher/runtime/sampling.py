@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
+from .errors import UsageError
 
 Ids = int | Sequence[int] | None
 
@@ -29,9 +29,18 @@ class Settings:
     forced_eos_token_id: Ids = None
     suppress_tokens: Ids = None
     begin_suppress_tokens: Ids = None
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    encoder_no_repeat_ngram_size: int = 0
+    renormalize_logits: bool = False
+    num_beams: int = 1
+    length_penalty: float = 1
+    early_stopping: bool | str = False
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "max_length"):
+        if self.early_stopping not in (True, False, "never"):
+            given = self.early_stopping
+            raise UsageError(f'early_stopping must be True, False or "never", not {given!r}')
+        for name in ("max_new_tokens", "max_length", "num_beams"):
             if (count := getattr(self, name)) is not None and not _is_count(count):
                 raise UsageError(f"{name} must be a whole number from 1 on, not {count!r}")
         if self.do_sample and not self.temperature > 0:
@@ -52,16 +61,7 @@ class Settings:
         return _listed(self.eos_token_id)
 
 
-def pick(
-    logits: np.ndarray,
-    text: Sequence[int],
-    new: int,
-    is_last: bool,
-    settings: Settings,
-    random: np.random.Generator,
-) -> int:
-    """`text` has the prompt, and the `new` tokens so far."""
-    scores = scores_of(logits, text, new, is_last, settings)
+def pick(scores: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
     if not settings.do_sample:
         return int(scores.argmax())
     tokens, chances = candidates(scores, settings)
@@ -69,8 +69,14 @@ def pick(
 
 
 def scores_of(
-    logits: np.ndarray, text: Sequence[int], new: int, is_last: bool, settings: Settings
+    logits: np.ndarray,
+    text: list[int],
+    new: int,
+    is_last: bool,
+    settings: Settings,
+    source: Sequence[int] = (),
 ) -> np.ndarray:
+    """`text` has the prompt, and the `new` tokens so far."""
     scores = logits.astype(np.float32)
     forced = _listed(settings.forced_eos_token_id) if is_last else []
     if forced := forced or (_listed(settings.forced_bos_token_id) if len(text) == 1 else []):
@@ -78,30 +84,48 @@ def scores_of(
     if (penalty := settings.repetition_penalty) != 1:
         seen = [token for token in set(text) if token < scores.size]
         scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-    scores[[token for token in _banned(text, new, settings) if token < scores.size]] = -np.inf
+    banned = _banned(text, new, settings)
+    banned += _repeating(text, [*source], settings.encoder_no_repeat_ngram_size)
+    scores[[token for token in banned if token < scores.size]] = -np.inf
     return scores
 
 
-def _banned(text: Sequence[int], new: int, settings: Settings) -> list[int]:
+def log_chances(scores: np.ndarray) -> np.ndarray:
+    shifted = scores - scores.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def _banned(text: list[int], new: int, settings: Settings) -> list[int]:
     banned = _listed(settings.suppress_tokens)
     if new == int(len(text) - new == 1 and settings.forced_bos_token_id is not None):
         banned += _listed(settings.begin_suppress_tokens)
     fewest = settings.min_new_tokens
     if len(text) < settings.min_length if fewest is None else new < fewest:
         banned += settings.ends
-    if size := settings.no_repeat_ngram_size:
-        tail, starts = text[len(text) - size + 1 :], range(len(text) - size + 1)
-        banned += [text[i + size - 1] for i in starts if text[i : i + size - 1] == tail]
-    return banned
+    for *before, last in settings.bad_words_ids:
+        is_begun = len(before) < len(text) and text[len(text) - len(before) :] == before
+        banned += [last] if is_begun and (before or last not in settings.ends) else []
+    return banned + _repeating(text, text, settings.no_repeat_ngram_size)
 
 
-def candidates(scores: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+def _repeating(text: list[int], earlier: list[int], size: int) -> list[int]:
+    """The tokens with which the text would end in so many that `earlier` has in a row."""
+    tail, starts = text[max(len(text) - size + 1, 0) :], range(len(earlier) - size + 1)
+    return (
+        [earlier[i + size - 1] for i in starts if earlier[i : i + size - 1] == tail] if size else []
+    )
+
+
+def candidates(
+    scores: np.ndarray, settings: Settings, fewest: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that a sample is drawn from, and their chances."""
-    count = min(settings.top_k or scores.size, scores.size)
+    count = min(max(settings.top_k or scores.size, fewest), scores.size)
     best = np.argpartition(-scores, count - 1)[:count]
     best = best[np.argsort(-scores[best], kind="stable")]
     chances = np.exp((scores[best] - scores[best[0]]).astype(np.float64) / settings.temperature)
-    chances = chances[: 1 + np.searchsorted(chances.cumsum() / chances.sum(), settings.top_p)]
+    enough = 1 + int(np.searchsorted(chances.cumsum() / chances.sum(), settings.top_p))
+    chances = chances[: max(enough, fewest)]
     return best[: chances.size], chances / chances.sum()
 
 

@@ -104,10 +104,13 @@ def calls_in(steps: Sequence[Step]) -> Iterator[Call]:
                 yield from calls_in([each for path in paths for each in path])
 
 
-def generating(tokens_a_call: int | None, source: str | None) -> Method:
-    """With no `tokens_a_call`, each call reads the whole text. `source` is an encoder's input."""
-    fed = ["input_ids", "position_ids", "seen", "is_read"]
-    read = Repeat([Host("unread_ids", ["text"], fed, [tokens_a_call]), Call("decoder")], "is_read")
+def generating(fed: list[str], tokens_a_call: int | None, source: str | None) -> Method:
+    """`fed` are the decoder's inputs that follow from the text, and `source` is an encoder's input.
+
+    With no `tokens_a_call`, each call reads the whole text.
+    """
+    unread = Host("unread", ["text"], [*fed, "is_read"], [tokens_a_call])
+    read = Repeat([unread, Call("decoder")], "is_read")
     loop = Repeat([read, Host("extend", ["text", "logits"], ["is_over"])], "is_over")
     if source:
         return Method(["text", source], ["text"], [Call("encoder"), loop])

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError
-from patcher.runtime.digests import digest, plain_text
-from patcher.runtime.manifest import CONSTANTS, SUFFIX, Manifest
+from .digests import digest, plain_text
+from .errors import UsageError
+from .manifest import CONSTANTS, SUFFIX, Manifest
 
 
 @dataclass(frozen=True)

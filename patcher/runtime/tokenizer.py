@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from patcher.errors import UsageError, needs_extra, summarize
+from .errors import UsageError, needs_extra, summarize
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 _BROKEN = "\ufffd"  # stands for bytes that are no whole character, or not yet
@@ -36,15 +36,24 @@ class Tokenizer:
             raise UsageError(f"cannot read the tokenizer: {error}") from error
         self._hidden, self._cleans_up = set(text.get("hidden", ())), text.get("cleans_up")
 
-    def prompt(self, text: str | Messages, use_template: bool = True) -> list[int]:
-        """The ids of a text or a conversation, through the chat template if there is one."""
+    def prompt(
+        self,
+        text: str | Messages,
+        use_template: bool = True,
+        placeholder: str = "",
+        pictures: Sequence[str] = (),
+    ) -> list[int]:
+        """The ids of a text or a conversation, through the chat template if there is one.
+
+        Each of `pictures` is the text that takes the place of one `placeholder`.
+        """
         if self._chat and use_template:
-            return self._chat_ids(
-                [{"role": "user", "content": text}] if isinstance(text, str) else text
-            )
+            messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+            return self._chat_ids(messages, placeholder, pictures)
         if not isinstance(text, str):
             raise UsageError("this model has no chat template, so its prompt must be a string")
-        return self._own.encode(text).ids
+        lacking = placeholder * len(pictures) * (placeholder not in text)
+        return self._own.encode(_filled(lacking + text, placeholder, pictures)).ids
 
     def batch_of_one(
         self, text: str, adds_ends: bool, truncation: Any, padding: Any
@@ -88,11 +97,11 @@ class Tokenizer:
                 before, pending = pending, []
         yield new_text()
 
-    def _chat_ids(self, messages: Messages) -> list[int]:
+    def _chat_ids(self, messages: Messages, placeholder: str, pictures: Sequence[str]) -> list[int]:
         """Only the template can make a control token. A message that spells one stays text."""
         added = self._own.get_added_tokens_decoder()
         source, mark = self._chat["template"], secrets.token_hex(16)
-        specials = {x.content for x in added.values() if x.special}
+        specials = {x.content for x in added.values() if x.special or x.content == placeholder}
         # The model's own answers may hold the template's other tokens, such as <think>.
         every = specials | {x.content for x in added.values() if _is_marker(x.content, source)}
         typed: list[str] = []
@@ -111,8 +120,9 @@ class Tokenizer:
         text = self._rendered(
             [masked(x, specials if x.get("role") == "assistant" else every) for x in messages]
         )
+        text = _filled(text, placeholder, pictures)
         if not typed:
-            return self._own.encode(text, add_special_tokens=False).ids
+            return self._own.encode(text, add_special_tokens="adds_ends" in self._chat).ids
         return self._with_typed(text, mark, typed)
 
     def _with_typed(self, text: str, mark: str, typed: list[str]) -> list[int]:
@@ -124,7 +134,7 @@ class Tokenizer:
         copy = type(self._own).from_str(json.dumps(stored))
         real = {copy.token_to_id(x["content"]): x["id"] for x in stored["added_tokens"]}
         text = re.sub(rf"{mark}(\d+){mark}", lambda found: typed[int(found[1])], text)
-        ids = copy.encode(text, add_special_tokens=False).ids
+        ids = copy.encode(text, add_special_tokens="adds_ends" in self._chat).ids
         unknown = stored["model"].get("unk_token")
         for control in (x for x in typed if self._own.token_to_id(x) in set(ids) - set(real)):
             if control != unknown:
@@ -156,6 +166,17 @@ class Tokenizer:
             )
         except TemplateError as error:
             raise UsageError(f"the chat template refuses this: {summarize(error)}") from error
+
+
+def _filled(text: str, placeholder: str, pictures: Sequence[str]) -> str:
+    if not pictures:
+        return text
+    first, *others = text.split(placeholder)
+    if len(others) != len(pictures):
+        raise UsageError(
+            f"the prompt has {placeholder} {len(others)} times, for {len(pictures)} pictures"
+        )
+    return first + "".join(a + b for a, b in zip(pictures, others, strict=True))
 
 
 def _is_marker(token: str, template: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 
-from patcher.runtime.manifest import Blob, Ports
+from .manifest import Blob, Ports
 
 _IMAGE_AXES = {2: "height", 3: "width"}
 _IMAGE_CHANNELS = (1, 3, 4)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from patcher.errors import UsageError
 from patcher.report.findings import Finding
+from patcher.runtime.views import Unreadable
 from patcher.sources.arrays import read_arrays
-from patcher.sources.media import Unreadable
 from patcher.sources.spec import SOUNDS, Quantization
 from patcher.sources.subject import Subject
 

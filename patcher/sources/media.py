@@ -12,18 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.errors import UsageError, needs_extra, summarize
+from patcher.errors import UsageError, summarize
 from patcher.runtime.audio import read_sound
 from patcher.runtime.pictures import Picture
+from patcher.runtime.views import Unreadable, open_picture
 from patcher.sources.inputshape import InputShape
 from patcher.sources.picture_fit import fitted_picture
 from patcher.sources.spec import SOUNDS, Normalization
 
 _USUAL_RATE = 16_000
-
-
-class Unreadable(UsageError):
-    """A file that is no picture or sound."""
 
 
 def hub_part(model: Any, reader: str, **options: Any) -> Any:
@@ -38,21 +35,6 @@ def hub_part(model: Any, reader: str, **options: Any) -> Any:
 
 def is_picture(x: Tensor) -> bool:
     return x.ndim in (3, 4) and x.shape[-3] in (1, 3) and x.is_floating_point()
-
-
-def open_picture(path: Path) -> Any:
-    with needs_extra("calibration"):
-        from PIL import Image, ImageOps
-    try:
-        with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode == "F":
-                raise ValueError("it holds floats, whose range is unknown; give an .npz file")
-            if upright.mode.startswith("I"):  # of 16 bits, which Pillow would clip at 255
-                upright = Image.fromarray((np.asarray(upright) / 257).round().astype(np.uint8))
-            return upright.convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise Unreadable(f"cannot read the picture {path}: {summarize(error)}") from error
 
 
 def own_shape(path: Path) -> InputShape:

@@ -29,7 +29,7 @@ def fitted_picture(name: str, size: list[int], prepare: Prepare) -> Picture | No
     large = [(int(a * size[0] * shrunk) | 1, int(b * size[1] * shrunk)) for a, b in _LARGE_PROBES]
     # Some processors keep a picture's proportions, and the files take only those of `size`.
     for shapes in [*large, *_SMALL_PROBES], [(2 * size[0], 2 * size[1])]:
-        results = ((x, prepare(x)) for x in map(_photograph, shapes))
+        results = ((x, prepare(x)) for x in map(photograph, shapes))
         if probes := [(x, y) for x, y in results if list(y.shape[1:]) == size]:
             break
     else:
@@ -60,7 +60,7 @@ def fitted_picture(name: str, size: list[int], prepare: Prepare) -> Picture | No
     return replace(best, resize=rows) if scaling == "cover" and rows == columns else best
 
 
-def _photograph(shape: tuple[int, int]) -> np.ndarray:
+def photograph(shape: tuple[int, int]) -> np.ndarray:
     """It has detail at every scale, as a real one has."""
     from PIL import Image
 

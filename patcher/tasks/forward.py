@@ -44,7 +44,7 @@ class Forward(Plan):
     def parts(self) -> list[Part]:
         return [Part(FORWARD, self.subject, self.options.state, may_guess=not self._may_cut)]
 
-    def instead(self, error: ExportError) -> Plan | None:
+    def instead(self, error: ExportError, part: Part | None) -> Plan | None:
         errors = [finding for finding in error.findings if finding.is_error]
         if not (self._may_cut and all(map(_may_be_about_counts, errors))):
             return None

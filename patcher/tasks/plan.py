@@ -97,7 +97,7 @@ class Plan(ABC):
         """With the files whose names only the plan tells."""
         return given
 
-    def instead(self, error: ExportError) -> "Plan | None":
+    def instead(self, error: ExportError, part: Part | None) -> "Plan | None":
         """Another plan, for when one of the parts has failed so."""
         return None
 

@@ -133,7 +133,7 @@ def test_patch_gives_a_module_for_other_exporters():
 def test_check_returns_findings_and_runs_no_pnnx(monkeypatch):
     monkeypatch.setattr(pnnx, "EXEC_PATH", "missing")
     assert patcher.check(Net().eval(), example()) == []
-    (finding,) = patcher.check(lambda x: x.unique(), torch.randn(4))
+    (finding,) = patcher.check(lambda x: x.igamma(x), torch.rand(4))
     assert finding.code == "unsupported-op"
 
 
@@ -150,7 +150,7 @@ class Restless(Net):
         self.log.append(random.random() + np.random.rand() + torch.rand(1))
         self.cache = x.mul_(2)
         y = super().forward(x, mask)
-        return y.unique() if self.fails else y
+        return y.abs().igamma(y.abs()) if self.fails else y
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -84,7 +84,13 @@ def test_topk_among_minus_infinity_names_real_places(tmp_path):
         lambda x: torch.fft.rfft(x).abs(),
     ],
 )
-def test_a_cost_that_outgrows_its_input_is_refused_with_the_limit(function, refused):
-    finding, *_ = refused(function, torch.randn(20_000))
+def test_an_operator_whose_graph_would_be_quadratic_takes_a_long_input(function, tmp_path):
+    patcher.export(function, tmp_path / "m.pt", torch.randn(20_000), fp16=False)
+    (got,) = patcher.load(tmp_path / "m")(x := torch.randn(20_000)).values()
+    np.testing.assert_allclose(got, wanted := function(x), atol=1e-4 * wanted.abs().max())
+
+
+def test_a_cost_that_outgrows_the_one_graph_that_is_asked_for_is_refused(refused):
+    finding, *_ = refused(lambda x: x.sort().values, torch.randn(20_000), max_count=9)
     assert finding.code == "unsupported-op"
     assert "more than" in finding.why

@@ -83,12 +83,12 @@ def test_one_run_names_every_bad_operator_with_its_module_and_line(kind, tmp_pat
 
 def test_a_refusal_names_the_operator_and_the_line(tmp_path):
     def model(x):
-        return x.unique()
+        return x.unique(dim=0)
 
     with pytest.raises(patcher.PatcherError) as caught:
         patcher.export(model, tmp_path / "m.pt", torch.randn(5))
     line = model.__code__.co_firstlineno + 1
-    assert f"test_capture.py:{line}: error[unsupported-op] aten._unique2" in str(caught.value)
+    assert f"test_capture.py:{line}: error[unsupported-op] aten.unique_dim" in str(caught.value)
 
 
 def test_an_operator_that_no_output_needs_is_no_obstacle(converts):

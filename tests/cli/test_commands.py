@@ -80,7 +80,7 @@ def build():
     return torch.nn.Embedding(9, 2), torch.tensor([[1, 8]])
 class Bad(torch.nn.Module):
     def forward(self, x):
-        return x.unique()
+        return x.unique(dim=0)
 """
 
 
@@ -101,7 +101,7 @@ def test_models_from_source_and_json(words, cli):
 def test_a_model_with_errors_exits_with_1(cli):
     Path("models.py").write_text(SOURCE)
     done = cli("convert", "models.py:Bad", "inputshape=[4]", status=1)
-    assert "models.py:9: error[unsupported-op] aten._unique2" in done.stdout
+    assert "models.py:9: error[unsupported-op] aten.unique_dim" in done.stdout
     result = json.loads(
         cli("convert", "models.py:Bad", "inputshape=[4]", "--json", status=1).stdout
     )
@@ -196,7 +196,11 @@ def test_an_unchanged_script(command, tmp_path):
         ("1 / 0", 1, "ZeroDivisionError"),
         ("pass", 2, "called none of"),
         ("import sys; sys.exit(7)", 7, ""),
-        ("import torch; torch.jit.trace(lambda x: x.unique(), torch.ones(2))", 1, "unsupported-op"),
+        (
+            "import torch; torch.jit.trace(lambda x: x.unique(dim=0), torch.ones(2))",
+            1,
+            "unsupported-op",
+        ),
     ],
 )
 def test_a_script_that_fails(script, status, words, cli):

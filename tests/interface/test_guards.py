@@ -77,7 +77,7 @@ def test_a_guard_that_ncnn_cannot_compute_is_an_error(refused):
 
 
 def test_a_size_that_no_guard_could_check_is_an_error(refused):
-    (finding,) = refused(lambda x: x * len(x.unique()), SIGNED)
+    (finding,) = refused(lambda x: x * len(x.unique(dim=0)), SIGNED)
     assert "size of its result follows the values" in finding.why
 
 

@@ -48,11 +48,12 @@ def test_operators_after_a_selection(name):
     assert_right_when_padded(file, *inputs.values())
 
 
-def test_an_operator_that_would_mix_in_the_padding_is_refused():
+def test_an_operator_that_would_mix_in_the_padding_runs_after_a_cut(cli):
     inputs = {"x": randn(9, 2), "k": randn(9)}
     file = File.computing(SELECT + "y = Tile(p, twice)", inputs, twice=[2, 1], **NUMBERS)
-    (finding,) = checked(file, *inputs.values())
-    assert "follows the values" in finding.why
+    file.convert(cli, [*inputs.values()])
+    file.assert_matches_in_ncnn(randn(9, 2), np.float32([1, -1, 1, 1, -1, -1, 1, 1, 1]))
+    assert "follows the values" in cli("convert", "net.onnx", "--max-count", "9", status=1).stdout
 
 
 def test_a_long_selection():

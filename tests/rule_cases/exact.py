@@ -28,6 +28,11 @@ case(
     *(PIXELS, PIXELS),
 )
 case(
+    "exact_running_sum",
+    lambda x: (x * 0.1).cumsum(0).floor(),
+    lambda: torch.ones(3000),
+)
+case(
     "exact_log2 exact_log10 exact_power exact_exp2",
     lambda twos, tens, n: (
         twos.log2().floor(),

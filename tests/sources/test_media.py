@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 import patcher
-from patcher.sources.media import open_picture
+from patcher.runtime.views import open_picture
 
 
 def save_photo(name, width=40, height=30):

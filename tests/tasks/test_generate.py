@@ -11,31 +11,25 @@ import pytest
 import torch
 import transformers as T
 from arm_runs import EMULATOR_CACHE, needs_arm
-from generators import SMALL, lively, llama, save_with_tokenizer
+from generators import (
+    PROMPT,
+    SMALL,
+    assert_same_tokens,
+    exported,
+    lively,
+    llama,
+    save_with_tokenizer,
+)
 
 import patcher
 from patcher.net.layers import read_layers
 from patcher.runtime.sampling import Settings, pick
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PROMPT = torch.tensor([[5, 17, 40, 9, 33]])
 BART = dict(
     vocab_size=96, d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=32,
     decoder_ffn_dim=32, encoder_attention_heads=2, decoder_attention_heads=2,
 )  # fmt: skip
-
-
-def exported(model, folder, **options):
-    report = patcher.export(
-        model, folder / "m.pt", task="generate", **{"fp16": False, **options}
-    ).report
-    return patcher.load(folder / "m"), report
-
-
-def assert_same_tokens(model, loaded, ids=PROMPT, **settings):
-    settings = {"max_new_tokens": 20, **settings}
-    wanted = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
-    assert loaded.generate(input_ids=ids, **settings).tolist() == wanted.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +59,32 @@ def test_a_decoder(chat):
     assert (folder / "m.ncnn.bin").stat().st_size < 1.02 * 4 * model.num_parameters()
 
 
+@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize("length_penalty", [1.0, 0.0, 2.0])
+def test_beams(early_stopping, length_penalty, chat):
+    model, _, loaded, *_ = chat
+    search = {"early_stopping": early_stopping, "length_penalty": length_penalty}
+    ends = loaded.generate(PROMPT, num_beams=4, max_new_tokens=9)[0, -6::2].tolist()
+    assert_same_tokens(model, loaded, num_beams=4, eos_token_id=ends, **search)
+    assert_same_tokens(model, loaded, num_beams=2, eos_token_id=ends[0], min_length=9, **search)
+
+
+def test_beams_with_further_settings(chat):
+    model, _, loaded, *_ = chat
+    first, second, third = loaded.generate(PROMPT, num_beams=3, max_new_tokens=3)[0, -3:].tolist()
+    for settings in (
+        {"bad_words_ids": [[first, second], [third]], "renormalize_logits": True},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "forced_eos_token_id": 7},
+        {"encoder_no_repeat_ngram_size": 1},
+    ):
+        assert_same_tokens(model, loaded, num_beams=3, **settings)
+    drawn = [
+        loaded.generate(PROMPT, num_beams=2, do_sample=True, temperature=9, seed=n).tolist()
+        for n in (1, 1, 2)
+    ]
+    assert drawn[0] == drawn[1] != drawn[2]
+
+
 def test_sampling_is_seeded_and_the_context_ends_a_text(chat):
     loaded = chat[2]
     a, b, c = (
@@ -82,7 +102,7 @@ def test_sampling_is_seeded_and_the_context_ends_a_text(chat):
         ([[5, 96]], {}, "from 0 to 95"),
         ([[0.5]], {}, "integers"),
         (PROMPT, {"top_q": 1}, "did you mean top_"),
-        (PROMPT, {"num_beams": 3}, "no beam search"),
+        (PROMPT, {"num_beams": 0}, "num_beams must be a whole number"),
         (PROMPT, {"do_sample": True, "temperature": 0}, "above 0"),
     ],
 )
@@ -126,7 +146,7 @@ def test_the_chances_of_a_sample_are_transformers():
     for warper in (T.TemperatureLogitsWarper(2.0), T.TopKLogitsWarper(4), T.TopPLogitsWarper(0.7)):
         scores = warper(None, scores)
     settings = Settings(do_sample=True, temperature=2, top_k=4, top_p=0.7)
-    drawn = [pick(logits, [1, 1], 1, False, settings, random) for _ in range(3000)]
+    drawn = [pick(logits, settings, random) for _ in range(3000)]
     np.testing.assert_allclose(
         np.bincount(drawn, minlength=5) / 3000, scores.softmax(-1)[0], atol=0.03
     )
@@ -143,6 +163,11 @@ KINDS = {
     ),
     "recurrent": lambda: T.MambaForCausalLM(
         T.MambaConfig(vocab_size=96, hidden_size=16, num_hidden_layers=1)
+    ),
+    "recurrent_heads": lambda: T.Mamba2ForCausalLM(
+        T.Mamba2Config(
+            vocab_size=96, hidden_size=16, num_hidden_layers=1, num_heads=4, head_dim=8, n_groups=2
+        )
     ),
     "hybrid": lambda: T.Lfm2ForCausalLM(
         T.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"])
@@ -165,6 +190,8 @@ def test_each_kind_of_cache(kind, tmp_path):
     model = lively(KINDS[kind]())
     loaded, report = exported(model, tmp_path)
     assert_same_tokens(model, loaded, use_cache=kind != "no_cache")
+    assert_same_tokens(model, loaded, use_cache=kind != "no_cache", num_beams=3)
+    assert loaded.manifest.inputs[0].shape[1] != 1  # so a prompt is read in chunks
     assert ("no-cache" in {f.code for f in report.findings}) == (kind == "no_cache")
 
 
@@ -210,10 +237,23 @@ def test_whisper_transcribes_any_rate_and_length(cli):
     assert subprocess.check_output(example, text=True).strip() == heard.strip()
     assert heard.endswith("we are going to the park.")
 
-    long = np.concatenate([samples, np.zeros(31 * rate - samples.size), samples])
-    soundfile.write("long.flac", np.stack([long, long], 1), rate)
-    said = json.loads(cli("generate", "whisper_tiny", "--audio", "long.flac", "--json").stdout)
-    assert said["text"].count("going to the park") == 2
+    speech = soxr.resample(np.tile(np.pad(samples, (0, 3 * rate)), 5), rate, 16_000)
+    whole = {"truncation": False, "padding": "longest", "return_tensors": "pt"}
+    features = extractor(speech, sampling_rate=16_000, **whole).input_features
+    wanted = model.generate(features, return_timestamps=True, return_segments=True)
+    got = loaded.generate(input_features=features, return_timestamps=True, return_segments=True)
+    assert features.shape[-1] > 3000
+    assert got["sequences"].tolist() == wanted["sequences"].tolist()
+    times = [
+        [(float(x["start"]), float(x["end"])) for x in y["segments"][0]] for y in (got, wanted)
+    ]
+    np.testing.assert_allclose(*times)
+
+    soundfile.write("long.flac", np.stack([speech, speech], 1), 16_000)
+    words = "generate", "whisper_tiny", "--audio", "long.flac", "--timestamps", "--json"
+    said = json.loads(cli(*words).stdout)
+    assert said["text"].count("going to the park") == 5
+    assert said["segments"][-1]["end"] > 30
     assert "not a WAV" in cli("generate", "whisper_tiny", "--audio", __file__, status=2).stderr
 
 

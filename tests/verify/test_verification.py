@@ -45,7 +45,7 @@ BRANCHES = {
     "number": lambda x: x / x.abs().max().item(),
     "list": lambda x: x * max(x.tolist()),
     "numpy": lambda x: torch.from_numpy(np.cumsum(x.numpy())) + x,
-    "size": lambda x: sum(x for _ in range(len(x[x > 0]))),
+    "size": lambda x: x * len(bin(2 ** len(x[x > 0]))),
 }
 
 

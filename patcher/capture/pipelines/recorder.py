@@ -259,8 +259,9 @@ class PipelineRecorder(ModelRecorder):
 
     def freeze(self, tensor: Tensor) -> Tensor:
         self._note_steering([tensor])
-        value = self.real(tensor).clone()
-        self._guard(lambda: tensor == value, "a Python value", value.tolist())
+        with without_modes():
+            value = self.real(tensor).clone()
+            self._guard(lambda: tensor == value, "a Python value", value.tolist())
         return value
 
     def refuse(self, code: str, message: str, why: str = "", advice: str = "") -> NoReturn:

@@ -9,8 +9,12 @@ import numpy as np
 from patcher.errors import PatcherError, summarize
 from patcher.report.findings import Finding
 from patcher.runtime.audio import LogMel
+from patcher.runtime.chat import as_parts
 from patcher.runtime.tokenizer import Tokenizer
+from patcher.runtime.views import Views
 from patcher.sources.media import hub_part
+from patcher.tasks.generate.media import Media
+from patcher.tasks.generate.processor import PROBES, probe_picture, with_single_tokens
 
 _TEXTS = (
     "A sample, with 2 commas",
@@ -24,7 +28,7 @@ _CONVERSATION = [
 _FEATURE_TOLERANCE = 1e-3
 
 
-def save_tokenizer(model: Any, path: Path) -> tuple[dict[str, Any], list[Finding]]:
+def save_tokenizer(model: Any, path: Path, media: Media) -> tuple[dict[str, Any], list[Finding]]:
     """Writes `path` if the model came with a tokenizer. The result is for the manifest."""
     if not model.name_or_path:
         return {"chat": {}}, []
@@ -34,10 +38,14 @@ def save_tokenizer(model: Any, path: Path) -> tuple[dict[str, Any], list[Finding
         if own.decode(ids[0], skip_special_tokens=True).strip() == "":
             raise PatcherError("it has no vocabulary")
         chat = {"template": own.get_chat_template()} if own.chat_template else {}
+        processor = media.processor if getattr(media.processor, "chat_template", None) else None
+        chat = _chat_of(processor) if processor else chat
         chat |= {"tokens": own.special_tokens_map} if chat else {}
         path.write_text(own.backend_tokenizer.to_str(), encoding="utf-8")
         text = _decoding_of(own, ids)
-        _require_the_same(own, Tokenizer(path, chat, text), ids)
+        _require_the_same(own, ours := Tokenizer(path, chat, text), ids)
+        if chat:
+            _require_the_same_chat(processor or own, ours, media if processor else None)
     except Exception as error:
         path.unlink(missing_ok=True)
         message = "no tokenizer was written, so the files take and give only ids"
@@ -63,10 +71,38 @@ def _require_the_same(own: Any, ours: Tokenizer, probes: list[list[int]]) -> Non
             raise PatcherError(f"by itself, it reads {text!r} otherwise than transformers does")
         if "".join(ours.pieces(ids)) != own.decode(ids, skip_special_tokens=True):
             raise PatcherError(f"by itself, it writes {text!r} otherwise than transformers does")
-    for messages in (_CONVERSATION[:1], _CONVERSATION) if own.chat_template else ():
-        wanted = own.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        if ours.prompt(messages) != wanted:
-            raise PatcherError("its chat template gives other ids than it does in transformers")
+
+
+def _chat_of(processor: Any) -> dict[str, Any]:
+    """Its messages are lists of parts. It adds the tokenizer's ends unless the template has."""
+    messages, chat = [as_parts(_CONVERSATION[0])], {"template": processor.chat_template, "parts": 1}
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    is_bare = processor.tokenizer(text, add_special_tokens=False).input_ids
+    return chat if _chat_ids(processor, messages) == is_bare else chat | {"adds_ends": 1}
+
+
+def _chat_ids(own: Any, messages: list[Any]) -> list[int]:
+    made = own.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True
+    )
+    return np.ravel(made["input_ids"]).tolist()
+
+
+def _require_the_same_chat(own: Any, ours: Tokenizer, media: Media | None) -> None:
+    problem = "its chat template gives other ids than it does in transformers"
+    for messages in _CONVERSATION[:1], _CONVERSATION:
+        messages = [*map(as_parts, messages)] if media else messages
+        if ours.prompt(messages) != _chat_ids(own, messages):
+            raise PatcherError(problem)
+    for medium in (x.tower.medium for x in (media.found if media else ()) if x.tower.medium.views):
+        views, pictures = Views(**medium.views or {}), [*map(probe_picture, PROBES[:2])]
+        message = as_parts({**_CONVERSATION[0], "pictures": pictures})
+        wording = [views.wording[views.of(x)[2]] for x in pictures]
+        ids = ours.prompt([message], True, medium.placeholder, wording)
+        for part, picture in zip(message["content"], pictures, strict=False):
+            part["image"] = picture
+        if ids != with_single_tokens(_chat_ids(own, [message]), medium.token):
+            raise PatcherError(f"with pictures, {problem}")
 
 
 def save_features(model: Any, path: Path) -> list[Finding]:
@@ -93,7 +129,7 @@ def _feature_settings(own: Any) -> bytes:
     settings = {key: getattr(own, key) for key in keys}
     content = json.dumps({**settings, "mel_filters": np.asarray(own.mel_filters).T.tolist()})
     sound = np.random.default_rng(0).normal(0, 0.1, own.n_samples // 3).astype(np.float32)
-    (ours,) = LogMel(content.encode()).windows(sound)
+    ours = LogMel(content.encode()).of(sound)
     wanted = own(sound, sampling_rate=own.sampling_rate, return_tensors="np").input_features
     if ours.shape != wanted.shape or np.abs(ours - wanted).max() > _FEATURE_TOLERANCE:
         raise PatcherError("the loader's features differ from those of the model's extractor")

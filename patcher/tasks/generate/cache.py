@@ -27,7 +27,12 @@ class CacheForm:
         before, self._tensors = _tensors_in(early), _tensors_in(later)
         self.encoded = [path for path, x in self._tensors.items() if _CROSS in path and x.ndim > 1]
         layers = {path: x for path, x in _attention_layers(later) if _CROSS not in path}
-        self.windows = sorted({getattr(x, "sliding_window", 0) for x in layers.values()} - {0})
+        self.windows = {
+            f"{path}.{part}": window
+            for path, layer in layers.items()
+            if (window := getattr(layer, "sliding_window", 0))
+            for part in _PARTS
+        }
         self.growing = [f"{path}.{part}" for path in layers for part in _PARTS]
         self.state = []
         for path, x in self._tensors.items():
@@ -70,7 +75,7 @@ class CacheForm:
 
 
 class _KeepsAll:
-    """Replaces how a layer of the cache stores. A sliding window is left to the mask."""
+    """Replaces how a layer of the cache stores. The loader drops what has left a sliding window."""
 
     length: int
     slots: list[Tensor]
@@ -86,7 +91,9 @@ class _KeepsAll:
 
     def get_mask_sizes(self, queries: Any) -> tuple[int, int]:
         # Some releases of transformers pass their positions, and others their number.
-        return self.length + (queries.shape[0] if isinstance(queries, Tensor) else queries), 0
+        count = queries.shape[0] if isinstance(queries, Tensor) else queries
+        kept = self.slots[0].shape[-2] - 1
+        return kept + count, self.length - kept
 
 
 def _keeping_all(kind: type) -> type:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from patcher.bundle.bundle import Graph
 from patcher.net.caching import with_own_cache
 from patcher.runtime.formulas import evaluate_formula, names_in
-from patcher.runtime.manifest import CACHE, LENGTH, POSITIONS, STATE, Ports
+from patcher.runtime.manifest import CACHE, FED_BY_TEXT, LENGTH, POSITIONS, STATE, Ports
 from patcher.runtime.schedule import TOKENS_A_CALL, Method, generating
 
 _NO_LIMIT = 1 << 24
@@ -24,16 +24,21 @@ def with_cache(decoder: Graph) -> Graph:
     return replace(decoder, net=net, ports=replace(ports, inputs=inputs, outputs=outputs))
 
 
-def method_of(decoder: Ports, encoder: Ports | None = None) -> Method:
+def method_of(decoder: Ports, encoder: Ports | None) -> Method:
     has_cache = any(blob.role in (CACHE, STATE) for blob in decoder.inputs)
-    most = 1 if decoder.inputs[0].shape[-1] == 1 else TOKENS_A_CALL
-    return generating(most if has_cache else None, encoder.inputs[0].name if encoder else None)
+    new = decoder.inputs[0].shape[-1]
+    most = min(TOKENS_A_CALL, decoder.sizes.get(str(new), {}).get("max") or TOKENS_A_CALL)
+    most = 1 if new == 1 else most
+    fed = [blob.name for blob in decoder.inputs if blob.role in (None, *FED_BY_TEXT)]
+    return generating(fed, most if has_cache else None, encoder.inputs[0].name if encoder else None)
 
 
 def context_in(decoder: Ports, stated: int | None) -> int | None:
     """The most tokens that the decoder can read, by its configuration and by its graph."""
     new = str(decoder.inputs[0].shape[-1])
     counted = next((str(b.shape[-1]) for b in decoder.inputs if b.role == LENGTH), new)
+    if counted == new and any(blob.role == STATE for blob in decoder.inputs):
+        counted = ""  # only its state knows of the earlier tokens
     limits = [stated, decoder.sizes.get(counted, {}).get("max")]
     limits += [b.range[1] + 1 for b in decoder.inputs if b.role == POSITIONS and b.range]
     conditions = [c for c in decoder.conditions if names_in(c) <= {new, counted}]

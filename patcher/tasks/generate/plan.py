@@ -1,17 +1,19 @@
-"""The task `generate`: a decoder in a loop, after an encoder if the model has one."""
+"""The task `generate`: a decoder in a loop, after an encoder or the towers of its pictures."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from patcher.bundle.bundle import Bundle, Graph
+from patcher.bundle.destinations import Destinations
 from patcher.bundle.tying import written_with_tables_once
-from patcher.errors import UsageError
+from patcher.errors import ExportError, UsageError
 from patcher.precision.quantize.goals import Calibrated
 from patcher.report.progress import step
 from patcher.report.summary import Report
 from patcher.runtime.schedule import GENERATE
 from patcher.shapes.examples import Shapes, subject_for
+from patcher.sources.arguments import Call
 from patcher.sources.hubs import with_prompt
 from patcher.sources.options import Options
 from patcher.sources.source import Source
@@ -21,7 +23,10 @@ from patcher.tasks.generate.assets import save_features, save_tokenizer
 from patcher.tasks.generate.calibrating import calibrated
 from patcher.tasks.generate.linking import context_in, method_of, with_cache
 from patcher.tasks.generate.settings import context_of
-from patcher.tasks.generate.task import Generating
+from patcher.tasks.generate.steps import DECODER, ENCODER
+from patcher.tasks.generate.task import Generating, Retreat
+from patcher.tasks.pipeline.entries import Entries, Entry
+from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Cases, Converted, Part, Plan
 from patcher.verify.proof import Workspace
 
@@ -30,34 +35,72 @@ _ENCODER_FILES = {"encoderparam": "_encoder.ncnn.param", "encoderbin": "_encoder
 
 
 class Generate(Plan):
+    """The towers are a pipeline, with a method for each kind of attachment."""
+
     further_files, has_side_files = _ENCODER_FILES | _ASSETS, False
 
-    def __init__(self, subject: Subject, options: Options, scratch: Path) -> None:
+    def __init__(
+        self, subject: Subject, options: Options, scratch: Path, retreat: Retreat | None = None
+    ) -> None:
         if options.state:
             raise UsageError("task=generate finds the model's state itself; leave `state` out")
         super().__init__(subject, options, scratch)
-        self._task = task = Generating(subject)
+        self._retreat, self._towers = retreat or Retreat(), None
+        while (task := Generating(subject, self._retreat)).media.found:
+            try:
+                self._towers = self._pipeline_of(task)
+                break
+            except ExportError as error:
+                self._retreat = self._retreat.without(task.media.found[-1].tower.kind, error)
+        self._task = task
         paths = {key: scratch / f"model{suffix}" for key, suffix in _ASSETS.items()}
-        self._text, notes = save_tokenizer(task.model, paths["tokenizer"])
+        self._text, notes = save_tokenizer(task.model, paths["tokenizer"], task.media)
         self.report = Report(task.findings + notes + save_features(task.model, paths["features"]))
+        self.report += self._towers.report if self._towers else Report()
         self._assets = {key: path for key, path in paths.items() if path.exists()}
+
+    def _pipeline_of(self, task: Generating) -> Pipelines:
+        entries = [
+            Entry(x.tower.kind, x.tower, [Call((), piece) for piece in x.pieces()], {})
+            for x in task.media.found
+        ]
+        subject = Entries(entries, [], are_pieces=True)
+        return Pipelines(subject, self.options, self.scratch, seeks_paths=False)
 
     @staticmethod
     def subject_of(source: Source, options: Options, shapes: Shapes, shapes2: Shapes) -> Subject:
         return subject_for(with_prompt(source), shapes, shapes2)
 
+    def destinations(self, given: Destinations) -> Destinations:
+        return {**given, **self._towers.destinations(given)} if self._towers else given
+
     def parts(self) -> list[Part]:
-        return self._task.parts()
+        return self._task.parts() + (self._towers.parts() if self._towers else [])
+
+    def instead(self, error: ExportError, part: Part | None) -> Plan | None:
+        """First with a plainer cache, and then without a kind of attachment."""
+        task, name = self._task, part.name if part else None
+        if name == DECODER and task.has_further_forms:
+            retreat = replace(self._retreat, is_plain=True)
+        elif task.media.found and name != ENCODER:
+            retreat = self._retreat.without(task.media.found[-1].tower.kind, error)
+        else:
+            return None
+        return Generate(self.subject, self.options, self.scratch, retreat)
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:
-        task, (decoder, *encoder) = self._task, graphs
-        decoder = with_cache(replace(decoder, ports=task.with_roles(decoder.ports)))
+        task, (decoder, *others) = self._task, graphs
+        decoder = with_cache(replace(decoder, ports=task.decoder.with_roles(decoder.ports)))
         context = context_in(decoder.ports, task.context)
         limits = {"context": context, "context_is_cut": context != context_of(task.model.config)}
-        graphs = written_with_tables_once([decoder, *encoder], self.scratch)
-        method = method_of(*(graph.ports for graph in graphs))
-        return Bundle(
-            graphs, {GENERATE: method}, self._assets, task.described | self._text | limits
+        graphs = written_with_tables_once([decoder, *others], self.scratch)
+        encoder = graphs[1].ports if task.model.config.is_encoder_decoder else None
+        towers = self._towers.link(graphs) if self._towers else Bundle(graphs, {})
+        return replace(
+            towers,
+            methods={GENERATE: method_of(graphs[0].ports, encoder), **towers.methods},
+            assets={**self._assets, **towers.assets},
+            generation=task.described | self._text | limits,
         )
 
     def cases(self, of_first_part: Callable[[], Cases]) -> Cases:
@@ -68,4 +111,7 @@ class Generate(Plan):
     def calibrated(
         self, parts: Sequence[Converted], wanted: Quantization, workspace: Workspace
     ) -> Calibrated:
-        return calibrated(self._task, parts, wanted, workspace)
+        """The towers stay in float."""
+        count = 1 if self._towers else len(parts)
+        found = calibrated(self._task, parts[:count], wanted, workspace)
+        return replace(found, graphs=[*found.graphs, *[None] * (len(parts) - count)])

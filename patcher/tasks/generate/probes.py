@@ -4,7 +4,7 @@ Both get their logits from PyTorch, so whatever differs is a setting or a habit 
 whether or not we have heard of it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,45 +13,15 @@ from torch import Tensor
 
 from patcher.errors import ExportError, UsageError
 from patcher.report.findings import Finding
-from patcher.runtime.generation import Generator
-from patcher.runtime.manifest import Blob, Manifest, Ports
-from patcher.runtime.model import Loaded
-from patcher.runtime.sampling import Settings, candidates, scores_of
-from patcher.runtime.schedule import FORWARD, TOKENS_A_CALL
-from patcher.runtime.texts import Text
+from patcher.runtime.sampling import Settings, candidates
 from patcher.tasks.generate.cache import Tensors
-from patcher.tasks.generate.steps import Decoder, Encoder, next_cache
+from patcher.tasks.generate.in_torch import InTorch
+from patcher.tasks.generate.steps import Decoder
 
 _STEPS = 4
+_GREEDY = {"max_new_tokens": _STEPS, "do_sample": False, "num_beams": 1}
 _SAME_SCORES = 2e-3  # of the largest
 _SAME_CHANCES = 0.02  # in all
-
-
-class _InTorch(Generator):
-    """The exported functions stand in for their graphs. It keeps the logits of each step."""
-
-    def __init__(self, described: dict[str, Any], decoder: Decoder, source: Blob) -> None:
-        ports = Ports(FORWARD, "", "", [source], [])
-        manifest = Manifest([ports], ports.as_method, generation=described)
-        super().__init__(Loaded(manifest, {}, {}, np.random.default_rng(0), {}, False))
-        self._decoder, self.seen = decoder, list[np.ndarray]()
-
-    def _rounds(self, text: Text, source: Any) -> Iterator[None]:
-        decoder, is_over = self._decoder, False
-        given = {decoder.model.main_input_name: torch.from_numpy(source)}
-        encoded = Encoder(decoder)(**given) if decoder.model.config.is_encoder_decoder else {}
-        cache = decoder.form.empty() if decoder.form else {}
-        most = 1 if decoder.reads_one_token else TOKENS_A_CALL if decoder.form else None
-        while not is_over:
-            ids, positions, _, is_read = text.unread_ids(most)
-            outputs = decoder(
-                **decoder.arguments(torch.tensor(ids), int(positions[0, 0]), cache | encoded)
-            )
-            cache = next_cache(outputs)
-            if is_read:
-                self.seen.append(outputs["logits"][0].numpy())
-                is_over = text.extend(self.seen[-1])
-                yield
 
 
 def with_habits(
@@ -75,6 +45,8 @@ def with_habits(
     difference = run(_difference, described, decoder, plain, wanted)
     if not difference and settings.do_sample and "speech" not in described:
         difference = run(_sampling_difference, decoder.model, plain, wanted[0][1], settings)
+    if not difference and settings.num_beams > 1:
+        difference = run(_search_difference, described, decoder, plain)
     prompted = {**plain, "decoder_input_ids": ids[:, :2]}
     if source and not (difference or choose("takes_whole_prompt", (False, True), prompted)):
         difference = "a prompt for the decoder is read otherwise"
@@ -102,7 +74,7 @@ def _own_steps(model: Any, inputs: Tensors) -> list[tuple[list[int], np.ndarray]
         steps.append((text[0].tolist(), scores[0].numpy().copy()))
         return scores
 
-    model.generate(**inputs, max_new_tokens=_STEPS, do_sample=False, logits_processor=[note])
+    model.generate(**inputs, **_GREEDY, logits_processor=[note])
     return steps[:_STEPS]
 
 
@@ -115,28 +87,39 @@ def _difference(
     name = decoder.model.main_input_name
     given = {key: x.numpy() for key, x in inputs.items()}
     first = given.pop(name)
-    blob = Blob(name, "", list(first.shape), "", first.dtype.name, None)
-    generator = _InTorch(described, decoder, blob)
+    generator = InTorch(described, decoder, _source_in(decoder, inputs))
     try:
-        (text,) = generator.generate(first, **given, max_new_tokens=_STEPS, do_sample=False)
+        (text,) = generator.generate(first, **given, **_GREEDY)
     except UsageError as error:
         return str(error)
-    # Whisper may read its first token to find the language, and its prompt is not in its result.
-    is_speech, seen = "speech" in described, generator.seen
-    seen = seen[len(seen) - len(text) - (len(text) < _STEPS) :] if is_speech else seen
+    # Whisper may go on to a second window, and its prompt is not in its result.
+    is_speech, seen = "speech" in described, generator.chosen_from
+    seen = seen[:_STEPS] if is_speech else seen
     if len(seen) != len(wanted):
         return f"it has {len(seen)} new tokens, and not {len(wanted)}"
     if not is_speech and text.tolist()[:-1] != wanted[-1][0]:
         return f"it starts with {text.tolist()[:-1]}, and not with {wanted[-1][0]}"
-    settings = Settings.of(described["settings"])
-    for step, (logits, (so_far, scores)) in enumerate(zip(seen, wanted, strict=True)):
-        ours = scores_of(logits, so_far, step, step == _STEPS - 1, settings)
-        if not _are_alike(ours, scores):
+    for step, (ours, (_, scores)) in enumerate(zip(seen, wanted, strict=True)):
+        if not are_alike(ours, scores):
             return f"the scores differ at new token {step + 1}"
     return ""
 
 
-def _are_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
+def _search_difference(described: dict[str, Any], decoder: Decoder, inputs: Tensors) -> str:
+    options = {"max_new_tokens": 2 * _STEPS, "do_sample": False}
+    wanted = decoder.model.generate(**inputs, **options)[0].tolist()
+    given = {key: x.numpy() for key, x in inputs.items()}
+    generator = InTorch(described, decoder, _source_in(decoder, inputs))
+    ours = generator.generate(given.pop(decoder.model.main_input_name), **given, **options)
+    return "" if ours[0].tolist() == wanted else f"its beams find {ours[0]}, and not {wanted}"
+
+
+def _source_in(decoder: Decoder, inputs: Tensors) -> Tensors:
+    name = decoder.model.main_input_name
+    return {name: inputs[name]} if decoder.model.config.is_encoder_decoder else {}
+
+
+def are_alike(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """A shift of all the scores changes no choice."""
     a, b = (np.where(x > -1e30, x - x.max(), -np.inf) for x in (ours, theirs))
     largest = max(np.abs(x[x > -1e30]).max(initial=0) for x in (ours, theirs))
@@ -148,7 +131,9 @@ def _sampling_difference(
 ) -> str:
     """`scores` are those of the first new token, before sampling narrows them."""
     options = {"max_new_tokens": _STEPS, "output_scores": True, "return_dict_in_generate": True}
-    gaps = model.generate(**inputs, **options).scores[0][0].double().softmax(-1).numpy()
+    gaps = (
+        model.generate(**inputs, **options, num_beams=1).scores[0][0].double().softmax(-1).numpy()
+    )
     tokens, chances = candidates(scores, settings)
     gaps[tokens] -= chances
     # Equal scores at the edge of the top k or top p may be cut off on one side alone.

@@ -8,14 +8,17 @@ from patcher.report.findings import Finding
 from patcher.runtime.sampling import Settings
 
 _CONTEXTS = "max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len"
-_SPEECH = "lang_to_id", "task_to_id", "no_timestamps_token_id", "language", "task"
+_SPEECH = (
+    "lang_to_id", "task_to_id", "no_timestamps_token_id", "language", "task", "return_timestamps",
+    "max_initial_timestamp_index",
+)  # fmt: skip
 # Settings that change the tokens and that the loader lacks, each with the value that does nothing.
 _NOT_FOLLOWED = {
-    "num_beams": 1, "num_return_sequences": 1, "typical_p": 1, "min_p": 0, "top_h": 0,
+    "num_beam_groups": 1, "num_return_sequences": 1, "typical_p": 1, "min_p": 0, "top_h": 0,
     "epsilon_cutoff": 0, "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1,
-    "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "return_timestamps": False,
+    "encoder_repetition_penalty": 1, "condition_on_prev_tokens": False,
     **dict.fromkeys([
-        "bad_words_ids", "force_words_ids", "sequence_bias", "exponential_decay_length_penalty",
+        "force_words_ids", "sequence_bias", "exponential_decay_length_penalty",
         "stop_strings", "max_time", "dola_layers", "watermarking_config", "constraints",
         "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold",
     ]),
@@ -53,7 +56,7 @@ def _not_followed(key: str, value: Any, plain: Any) -> Finding:
     return Finding(
         "generation-setting",
         f"the loader does not follow {key}={value} of the generation config",
-        why="it takes the likeliest token, or samples one, so its text would not be the model's",
-        next=f"to ask for that text instead, add --generation {key}={plain}; "
+        why="its text would not be the model's",
+        next=f"to do without the setting, add --generation {key}={plain}; "
         f"from Python, set model.generation_config.{key} = {plain}",
     )

@@ -1,14 +1,15 @@
 """A model that generates, as its parts, with the texts that prove them together."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from patcher.capture.origins import Locator
 from patcher.capture.patch_engine import kernel_fallbacks
@@ -16,24 +17,26 @@ from patcher.capture.state import rolled_back
 from patcher.errors import ExportError, UsageError, summarize
 from patcher.net.linear import as_inner_products
 from patcher.report.findings import Finding
-from patcher.runtime.manifest import CACHE, ENCODED, LENGTH, POSITIONS, STATE, Ports
+from patcher.runtime.caches import ALIGNED_TOKENS
+from patcher.runtime.manifest import ATTACHED, IS_ATTACHED, MARKS
 from patcher.sources.subject import Subject
 from patcher.tasks.generate.cache import Tensors
+from patcher.tasks.generate.media import Media, special_tokens
 from patcher.tasks.generate.probes import with_habits
 from patcher.tasks.generate.settings import context_of, generation_settings
-from patcher.tasks.generate.steps import HIDDEN, NEXT, Decoder, Encoder, next_cache
+from patcher.tasks.generate.steps import DECODER, ENCODER, NEXT, Decoder, Encoder, next_cache
+from patcher.tasks.generate.towers import kinds_of
 from patcher.tasks.plan import Part
 from patcher.verify.fresh import Spread, draw
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial
 
-DECODER, ENCODER = "decoder", "encoder"
-
 # Earlier tokens and new ones. The first two examples make both dynamic.
-_CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4), (7, 9)
+_CALLS = (5, 3), (8, 6), (0, 1), (1, 1), (0, 4), (7, 8)
 _STEPS = 24  # ncnn's first allocation holds 16 tokens
 _LONG_PROMPT, _STEPS_AFTER_LONG = 150, 8  # more than the loader reads in one call
 _MADE_UP_TEXTS, _FIRST_TOKENS = 8, 8
+_MOST_CALLS = 2.5  # for two tokens of a recurrent model, over those for one
 _SAME_LOGITS = 1e-4  # of the largest
 _WIDEST_WINDOW = 8192  # that a prompt is made to outgrow
 
@@ -44,14 +47,39 @@ class Text:
     source: Tensors  # of the encoder, if there is one
 
 
+@dataclass(frozen=True)
+class Retreat:
+    """What earlier attempts have shown cannot be had."""
+
+    is_plain: bool = False  # a window's cache keeps growing, and a recurrent model reads one token
+    left_out: dict[str, str] = field(default_factory=dict)  # kinds of attachment, with the cause
+
+    def without(self, kind: str, error: ExportError) -> "Retreat":
+        cause = next(x for x in error.findings if x.is_error)
+        why = ": ".join(filter(None, (cause.origin.place, cause.message, cause.why)))
+        return replace(self, left_out={**self.left_out, kind: why})
+
+
+class _Counting(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.calls += 1
+        return function(*args, **kwargs or {})
+
+
 class Generating:
     """`subject` is the model as it is called. It must stay borrowed while this is in use."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, retreat: Retreat) -> None:
         model: Any = subject.root
         self.subject, self.model = subject, model
         self._rng, self._notes = np.random.default_rng(0), subject.reference_notes
         self._vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        padding = getattr(model.config, "pad_token_id", None) or 0
+        self._unusual = [padding, *(special_tokens(model.config) if kinds_of(model) else ())]
         self._sources = self._sources_in(subject) if self.model.config.is_encoder_decoder else []
         source = self._sources[0] if self._sources else {}
         self.decoder = self._running(Decoder, self.model, self._ids(4), source)
@@ -62,21 +90,31 @@ class Generating:
             self.context = steady
         self.described["context"] = self.context
         limit = min(self.context or _WIDEST_WINDOW * 2, _WIDEST_WINDOW * 2) - _STEPS_AFTER_LONG
-        windows = [n for n in (form.windows if form else ()) if n <= min(_WIDEST_WINDOW, limit)]
-        self._window, self._longest = max(windows, default=0), limit
+        windows = {x: n for x, n in form.windows.items() if n <= _WIDEST_WINDOW} if form else {}
+        self._window = max((n for n in windows.values() if n <= limit), default=0)
+        self._longest = limit
+        self.decoder.reads_chunks = not retreat.is_plain and self._has_cheap_chunks(source)
+        if not retreat.is_plain:
+            self.decoder.windows = {x: n for x, n in windows.items() if n + ALIGNED_TOKENS <= limit}
+        is_chunked = form and form.state and self.decoder.reads_chunks
+        self.has_further_forms = bool(self.decoder.windows or is_chunked)
         if not self.decoder.keyword and model.generation_config.use_cache is not False:
             self._require_the_same_without_a_cache(source)
         with_habits(self.described, self.decoder, source, self._ids(5), self._running)
         message = "there is no cache, so each step reads the whole text again"
         lack = Finding("no-cache", message, "warning", why=self.decoder.why_no_cache)
-        self.findings = [] if form else [lack]
+        example = dict(zip(subject.names, subject.examples[0], strict=True))
+        self.media = Media(
+            self.decoder, self.described, example, retreat.left_out, self._ids, self._running
+        )
+        self.findings = [*([] if form else [lack]), *self.media.findings]
 
     def parts(self) -> list[Part]:
         encoder, form = Encoder(self.decoder), self.decoder.form
         encoded = [self._running(encoder, **source) for source in self._sources] or [{}]
         calls = [*_CALLS, *([(self._window + 2, 1)] if self._window else ())]
         examples = [
-            self._example(earlier, new, encoded[number % len(encoded)])
+            self._example(earlier, new, encoded[number % len(encoded)], number)
             for number, (earlier, new) in enumerate(calls)
         ]
         state = {path: NEXT + path for path in (form.state if form else ())}
@@ -89,32 +127,19 @@ class Generating:
         source, longer = self._sources[0], self._sources[1] if self._sources[1:] else None
         return [decoder, Part(ENCODER, Subject(encoder, source, longer))]
 
-    def with_roles(self, decoder: Ports) -> Ports:
-        form = self.decoder.form
-        roles = {"position_ids": POSITIONS, "seen": LENGTH, HIDDEN: ENCODED}
-        if form:
-            roles |= dict.fromkeys(form.growing, CACHE) | dict.fromkeys(form.encoded, ENCODED)
-        inputs = [
-            replace(blob, role=role, about={CACHE: NEXT + blob.name, ENCODED: blob.name}.get(role))
-            if (role := roles.get(blob.name))
-            else blob
-            for blob in decoder.inputs
-        ]
-        carried = {blob.about: blob.role for blob in inputs if blob.role in (CACHE, STATE)}
-        outputs = [
-            replace(blob, role=carried.get(blob.name, blob.role)) for blob in decoder.outputs
-        ]
-        return replace(decoder, inputs=inputs, outputs=outputs)
-
     def texts(self) -> TestSet:
         """What the model's own `generate` makes of a few prompts, with its own cache."""
-        long = min(max(_LONG_PROMPT, self._window - _STEPS_AFTER_LONG // 2), self._longest)
+        widest = self._window + ALIGNED_TOKENS * bool(self.decoder.windows)
+        long = min(max(_LONG_PROMPT, widest - _STEPS_AFTER_LONG // 2), self._longest)
         lengths = (1, min(_STEPS, self._longest)), (7, 4), (long, _STEPS_AFTER_LONG)
         sources = self._sources or [{}]
         trials = [
             self._running(self._text, self._ids(prompt), steps, sources[number % len(sources)])
             for number, (prompt, steps) in enumerate(lengths)
         ]
+        if self.media.found:
+            inputs = self._running(self.media.inputs)
+            trials.append(self._running(self._text, inputs["input_ids"], 4, {}, None, inputs))
         why = "each call matches by itself, so the cache is not carried as the model carries it"
         return TestSet(["logits"], trials, why_it_may_fail=why)
 
@@ -160,6 +185,21 @@ class Generating:
             for name, x in source.items()
         }
 
+    def _has_cheap_chunks(self, source: Tensors) -> bool:
+        """Single tokens go through the graph for chunks too, so it must not have a long loop."""
+        if source or not (self.decoder.form and self.decoder.form.state):
+            return False
+
+        def calls_for(count: int) -> int:
+            made = self.decoder.call_model(self._ids(3), use_cache=True)[self.decoder.keyword]
+            with _Counting() as counting:
+                self.decoder.call_model(self._ids(count), **{self.decoder.keyword: made})
+            return counting.calls
+
+        with suppress(ExportError):
+            return self._running(calls_for, 2) <= _MOST_CALLS * self._running(calls_for, 1)
+        return False
+
     def _steady_length(self, longest: int) -> int:
         """Some rotary positions change for every token once the text is long, which a cache and a
         prompt that is read in pieces cannot follow. This is the length before that."""
@@ -198,7 +238,12 @@ class Generating:
             raise ExportError([Finding("model-failed", message, why=why, next=advice)])
 
     def _text(
-        self, prompt: Tensor, steps: int, source: Tensors, use_cache: bool | None = None
+        self,
+        prompt: Tensor,
+        steps: int,
+        source: Tensors,
+        use_cache: bool | None = None,
+        attached: Tensors | None = None,
     ) -> Trial:
         from transformers import GenerationConfig, GenerationMixin
 
@@ -213,24 +258,42 @@ class Generating:
         if "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         # A model's own `generate`, such as Whisper's, adds only its prompt and its segments.
-        result = GenerationMixin.generate(self.model, **inputs)
+        result = GenerationMixin.generate(self.model, **inputs | (attached or {}))
         label = f"{steps} steps after a prompt of {prompt.shape[1]}"
+        if attached:
+            label += " with " + " and ".join(f"{x.tower.kind}s" for x in self.media.found)
+            source = {key: attached[key] for x in self.media.found for key in x.tower.medium.inputs}
         rest = result.sequences[:, prompt.shape[1] : -1]
         return Trial(label, [prompt, rest, *source.values()], [torch.cat(result.logits).numpy()])
 
-    def _example(self, earlier: int, new: int, encoded: Tensors) -> Tensors:
+    def _example(self, earlier: int, new: int, encoded: Tensors, number: int) -> Tensors:
         """The decoder's arguments, with a cache that it has filled itself."""
         if not (form := self.decoder.form):
-            return self.decoder.arguments(self._ids(earlier + new), 0, encoded)
+            return self._attached(self.decoder.arguments(self._ids(earlier + new), 0, encoded))
         cache, real = form.empty(), min(earlier, _CALLS[1][0])
         for place, token in enumerate(self._ids(real).split(1, 1) if real else ()):
             arguments = self.decoder.arguments(token, place, cache | encoded)
             cache = next_cache(self._running(self.decoder, **arguments))
-        places = torch.arange(earlier + 1) % (real + 1)
-        cache |= {path: cache[path].index_select(-2, places) for path in form.growing}
-        return self.decoder.arguments(
-            self._ids(1 if self.decoder.reads_one_token else new), earlier, cache | encoded
-        )
+        # In the first two, each window has dropped some tokens, so that it has a size of its own.
+        windows = sorted({*self.decoder.windows.values()}) if number < 2 else []
+        dropped = {window: (n + 1) * (2 + 3 * number) for n, window in enumerate(windows)}
+        earlier += max(dropped.values(), default=0)
+        for path in form.growing:
+            kept = earlier - dropped.get(self.decoder.windows.get(path, 0), 0)
+            cache[path] = cache[path].index_select(-2, torch.arange(kept + 1) % (real + 1))
+        ids = self._ids(1 if self.decoder.reads_one_token else new)
+        return self._attached(self.decoder.arguments(ids, earlier, cache | encoded))
+
+    def _attached(self, arguments: Tensors) -> Tensors:
+        """With a real picture's rows in the place of the inner tokens."""
+        if self.decoder.attaching and (count := arguments["input_ids"].shape[1] - 2) > 0:
+            rows = self.media.rows
+            arguments[ATTACHED][0, 1:-1] = rows[torch.arange(count) % len(rows)]
+            for name in arguments.keys() & {IS_ATTACHED, MARKS}:
+                arguments[name][0, 1:-1] = 1
+            if len(positions := arguments.get("position_ids", rows[:1])) > 1:
+                positions += torch.arange(len(positions))[:, None] * torch.arange(count + 2) % 3
+        return arguments
 
     def _sources_in(self, subject: Subject) -> list[Tensors]:
         name = self.model.main_input_name
@@ -242,8 +305,7 @@ class Generating:
 
     def _ids(self, length: int) -> Tensor:
         """Without the padding token, which some models give no position."""
-        padding: Sequence[int] = [getattr(self.model.config, "pad_token_id", None) or 0]
-        ordinary = np.setdiff1d(np.arange(self._vocabulary), padding)
+        ordinary = np.setdiff1d(np.arange(self._vocabulary), self._unusual)
         return torch.from_numpy(self._rng.choice(ordinary, (1, length)))
 
     def _running(self, function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -148,8 +148,11 @@ class Entries(Bound):
 
     root: Reach
 
-    def __init__(self, each: Sequence[Entry], others: Sequence[Any]) -> None:
-        """`others` are borrowed too."""
+    def __init__(
+        self, each: Sequence[Entry], others: Sequence[Any], are_pieces: bool = False
+    ) -> None:
+        """`others` are borrowed too. If the inputs `are_pieces` of a batch, a count of 1 stays."""
+        self.are_pieces = are_pieces
         self.each, root = each, Reach([*(entry.function for entry in each), *others])
         super().__init__(each[0], each[0].examples[0], root)
 

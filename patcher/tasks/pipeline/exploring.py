@@ -87,12 +87,16 @@ class Explorer:
     """Unless it `seeks_paths`, only the user's examples can lead to a further one."""
 
     def __init__(
-        self, entries: Entries, disabled: Collection[str], seeks_paths: bool, by_shape: bool
+        self,
+        entries: Entries,
+        disabled: Collection[str],
+        seeks_paths: bool,
+        by_shape: bool,
     ) -> None:
         self._root, self._disabled = entries.root, disabled
         self._seeks_paths, self._by_shape = seeks_paths, by_shape
         self._open_files, self._constants = set[str](), Constants()
-        self._pins_counts = False  # on every path, where they are 0 or 1
+        self._pins_counts = entries.are_pieces  # on every path, where they are 0 or 1
         self.tokenizers: dict[str, str] = {}  # the name of each, by its JSON
         self.each = [Explored(entry) for entry in entries.each]
         while True:

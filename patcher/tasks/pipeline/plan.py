@@ -109,7 +109,7 @@ class Pipelines(Plan):
             parts.append(Part(name, subject, {}, False, is_glue=not replay.block.weights))
         return parts
 
-    def instead(self, error: ExportError) -> Plan | None:
+    def instead(self, error: ExportError, part: Part | None) -> Plan | None:
         """First without the paths that nobody asked for, and then with a graph for each size."""
         found, ways = self._found, [way for each in self._found.each for way in each.ways]
         examples = map(found.samples.examples_for, found.partition.graphs)

@@ -27,13 +27,13 @@ SMALL = {
 LIMITS = {name: size for size, names in SMALL.items() for name in names.split()}
 
 
-def _shrunk(fields: dict, settings: dict) -> dict:
+def shrunk_fields(fields: dict, settings: dict, limits: dict = LIMITS) -> dict:
     small = {name: settings[name] for name in settings if name in fields}
     for name, value in fields.items():
         if isinstance(value, dict) and name.endswith("_config"):
-            small[name] = {**value, **_shrunk(value, settings)}
-        elif type(value) is int and name in LIMITS:
-            small[name] = min(value, LIMITS[name])
+            small[name] = {**value, **shrunk_fields(value, settings, limits)}
+        elif type(value) is int and name in limits:
+            small[name] = min(value, limits[name])
         elif type(value) is int and name.endswith("_token_id") and value >= VOCAB:
             small[name] = 1 if name == "pad_token_id" else 2
     layers = fields.get("num_hidden_layers")
@@ -45,7 +45,7 @@ def _shrunk(fields: dict, settings: dict) -> dict:
 
 def shrunk_model(class_name: str, **settings: object) -> torch.nn.Module:
     kind = getattr(transformers, class_name)
-    config = kind.config_class(**_shrunk(kind.config_class().to_dict(), settings))
+    config = kind.config_class(**shrunk_fields(kind.config_class().to_dict(), settings))
     with torch.device("meta"):
         if kind(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("it is not small")

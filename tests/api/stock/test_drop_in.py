@@ -96,7 +96,9 @@ def test_an_old_pnnx_is_one_clear_error(tmp_path):
 
 @pytest.mark.slow
 def test_a_console_that_lacks_the_models_letters(command, tmp_path):
-    source = "import torch\nclass Net(torch.nn.Module):\n forward = lambda _, 图: 图.unique()\n"
+    source = (
+        "import torch\nclass Net(torch.nn.Module):\n forward = lambda _, 图: 图.unique(dim=0)\n"
+    )
     (tmp_path / "net.py").write_text(source, encoding="utf-8")
     done = command(
         "check", "net.py:Net", "inputshape=[3]", status=1, env={"PYTHONIOENCODING": "cp1252"}
