@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patcher.graph.marks import with_shortcut
 from patcher.graph.sizes import is_fixed
 
 MOST_ROUNDS = 24
@@ -14,15 +15,18 @@ _LEAST_BLOCK, _MOST_BLOCKS = 250, 4  # each block takes a hundred layers
 
 def survivors(low: Tensor, high: Tensor, threshold: Any, is_open: Tensor) -> tuple[Tensor, Tensor]:
     """The greedy choice among boxes from the best down, as a row of 0 and 1, and where it has not
-    settled. `low` and `high` are their corners.
-
-    A block of boxes meets those that were kept before it just once, so only its own pairs are read
-    in every round.
-    """
-    size = low.shape[-2]
-    count = min(max(size // _LEAST_BLOCK, 1), _MOST_BLOCKS) if is_fixed(size) else 1
+    settled. `low` and `high` are their corners."""
     allowed = (high - low).prod(-1, keepdim=True).relu() * (threshold / (1 + threshold))
-    columns = *low.chunk(2, -1), *high.chunk(2, -1), allowed
+    boxes = torch.cat([low, high, allowed, is_open.mT], -1)
+    kept, is_unsettled = with_shortcut("nms", _in_blocks, boxes).chunk(2, -2)
+    return kept, is_unsettled != 0
+
+
+def _in_blocks(boxes: Tensor) -> Tensor:
+    """A block of boxes meets those that were kept before it just once, so only its own pairs are
+    read in every round."""
+    size, columns, is_open = boxes.shape[-2], boxes[..., :5].chunk(5, -1), boxes[..., 5:].mT
+    count = min(max(size // _LEAST_BLOCK, 1), _MOST_BLOCKS) if is_fixed(size) else 1
     kept: list[Tensor] = []
     unsettled = []
     for start, end in pairwise(size * number // count for number in range(count + 1)):
@@ -32,8 +36,8 @@ def survivors(low: Tensor, high: Tensor, threshold: Any, is_open: Tensor) -> tup
         is_later = torch.arange(end - start)[:, None] < torch.arange(end - start)
         before, after = _last_rounds(_overlap(own, own) * is_later, row.relu())
         kept.append(after)
-        unsettled.append(before != after)
-    return torch.cat(kept, -1), torch.cat(unsettled, -1)
+        unsettled.append(before - after)
+    return torch.cat([torch.cat(kept, -1), torch.cat(unsettled, -1)], -2)
 
 
 def _overlap(rows: list[Tensor], columns: list[Tensor]) -> Tensor:

@@ -18,11 +18,12 @@ import numpy as np
 
 from patcher.devices.arrays import read_arrays, write_arrays
 from patcher.errors import PatcherError
-from patcher.net.layers import read_layers
+from patcher.net.layers import Layer, read_layers
 from patcher.net.survey import BlobSummary
 from patcher.runtime.engine import NcnnEngine
 from patcher.runtime.interpreter import Values
 from patcher.runtime.loader import open_files
+from patcher.runtime.shortcuts import Shortcut
 
 _LEAST_RUNS, _MOST_RUNS = 3, 20
 _SAMPLED = 2048
@@ -105,7 +106,10 @@ def _watched(engine: NcnnEngine) -> Values:
 
 def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
     """ncnn computes only what an extraction lacks, so each one times a single layer."""
-    layers = [layer for layer in read_layers(engine.param) if layer.kind != "Input"]
+    ports, layers = engine.ports, read_layers(engine.param)
+    shortcuts = {shortcut.gives: shortcut for shortcut in ports.shortcuts or ()}
+    unused = _bypassed(layers, [blob.blob for blob in ports.outputs], shortcuts)
+    layers = [layer for layer in layers if layer.kind != "Input" and layer.name not in unused]
     runs: list[list[float]] = []
     if not inputs:  # this call did not need the graph
         return {}
@@ -114,9 +118,24 @@ def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
         with engine.fed(inputs) as extractor:
             for layer in layers:
                 start = time.perf_counter()
-                extractor.extract(layer.outputs[0], 1)
+                if shortcut := shortcuts.get(layer.outputs[0]):
+                    shortcut.take(extractor)
+                else:
+                    extractor.extract(layer.outputs[0], 1)
                 runs[-1].append(time.perf_counter() - start)
     return dict(zip((layer.name for layer in layers), np.min(runs, 0).tolist(), strict=True))
+
+
+def _bypassed(layers: list[Layer], outputs: list[str], shortcuts: dict[str, Shortcut]) -> set[str]:
+    """The layers that do not run, or that run only as part of a shortcut."""
+    needed, unused = set(outputs), set()
+    for layer in reversed(layers):
+        if needed.isdisjoint(layer.outputs):
+            unused.add(layer.name)
+        else:
+            shortcut = shortcuts.get(layer.outputs[0])
+            needed.update(shortcut.takes if shortcut else layer.inputs)
+    return unused
 
 
 def _each_blob(

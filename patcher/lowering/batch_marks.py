@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from patcher.graph.builder import GraphBuilder
 from patcher.graph.ir import Program, constant_of, origin_of, type_of
+from patcher.graph.marks import landmark
 from patcher.graph.sizes import is_one
 from patcher.lowering.native import NATIVE, Kind
 from patcher.lowering.own_operators import mark_batch_axis
@@ -72,7 +73,7 @@ def _tells_batch_axis(node: Node) -> bool:
     if node.target in (operator.getitem, mark_batch_axis):
         return True
     kind = NATIVE[node.target].kind if node.target in NATIVE else None
-    is_norm = kind is Kind.ROWS and node.target is not aten.linear.default
+    is_norm = kind is Kind.ROWS and node.target not in (aten.linear.default, landmark)
     return is_norm or kind in (Kind.BATCHED, Kind.EMBEDDING)
 
 

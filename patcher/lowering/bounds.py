@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from patcher.graph.intervals import ANYTHING, ARITHMETIC, Interval
 from patcher.graph.ir import constant_of, family_of, leaves, type_of
+from patcher.graph.marks import landmark
 from patcher.lowering.operands import node_of
 from patcher.lowering.own_operators import relabel
 
@@ -91,7 +92,7 @@ def bounds_of(node: Node) -> Interval:
 
 def _of_call(node: Node, of: Callable[[Any], Interval]) -> Interval:
     family, args = family_of(node), node.args
-    if family in _WITHIN or node.target is relabel:
+    if family in _WITHIN or node.target in (relabel, landmark):
         lows, highs = zip(*map(of, leaves(args[0])), strict=True)
         return min(lows), max(highs)
     if family in (aten.sum, aten.cumsum):

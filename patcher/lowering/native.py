@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patcher.graph.marks import landmark
 from patcher.graph.sizes import is_empty, is_fixed, is_one
 from patcher.graph.types import SYMBOLIC
 from patcher.lowering.operands import is_constant
@@ -202,6 +203,7 @@ _NO_ZEROS = "bounds that rule out zero"
 
 NATIVE: dict[Any, Native] = {
     relabel: Native(Kind.POINTWISE, _always),
+    landmark: Native(Kind.ROWS, _always),
     recurrent: Native(Kind.BATCHED, _always),
     **_entries(
         "abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor gelu hardsigmoid "

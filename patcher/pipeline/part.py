@@ -29,6 +29,7 @@ from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_s
 from patcher.net.faults import avoid_faults, faults_in
 from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
+from patcher.net.shortcuts import without_landmarks
 from patcher.net.survey import shapes_in
 from patcher.pipeline.proving import require_right_graph
 from patcher.precision.choosing import as_glue, choose_precision, without_winograd_if_better
@@ -49,6 +50,7 @@ from patcher.toolchain.shown_sizes import shown_blobs
 from patcher.verify.faults import fixed_shapes
 from patcher.verify.proof import Workspace
 from patcher.verify.requirements import Matches
+from patcher.verify.shortcuts import with_shortcuts
 from patcher.verify.test_set import TestSet, Verdict
 
 
@@ -60,6 +62,7 @@ class Built:
     saved: Any  # the trace that pnnx read
     route: Route
     net: Net
+    landmarks: dict[str, str]
     valid: ValidSizes
     folder: Path
 
@@ -104,7 +107,7 @@ def through_pnnx(
         step("Running pnnx")
         warm_up_ncnn()
         prepared.tests.work_out_scales()
-        return Built(prepared, saved, route, wait(), valid, folder)
+        return Built(prepared, saved, route, *without_landmarks(wait()), valid, folder)
 
 
 def convert_part(
@@ -170,6 +173,9 @@ def _converted(
         if part.takes_random_inputs:
             ports = with_empty_inputs(ports, graph.net, ready, verdict_with)
         graph = replace(graph, ports=ports)
+    graph = replace(
+        graph, ports=with_shortcuts(graph, built.landmarks, tests, workspace, verdict_with)
+    )
     if is_quantized or options.profile or options.report or is_costly(graph):
         origins, shapes = layer_origins(
             files, here, ready.program, tests.trials[0], graph.net.layers

@@ -4,7 +4,6 @@ ncnn computes only the blobs that it has not been given. So a shortcut extracts 
 feeds one that many layers would have made.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +12,13 @@ import numpy as np
 
 from .errors import PatcherError
 
+_MOST_PAIRS = 1 << 18  # of boxes that are compared at once
+
 
 @dataclass(frozen=True)
 class Shortcut:
+    """A `kind` is "top", "sort", "nms" or "experts"."""
+
     kind: str
     takes: list[str]  # blobs
     gives: str
@@ -23,35 +26,92 @@ class Shortcut:
 
     def take(self, extractor: Any) -> None:
         given = [_extracted(extractor, blob) for blob in self.takes]
-        _feed(extractor, self.gives, _KINDS[self.kind](extractor, *given, *self.constants))
+        if self.kind == "experts":
+            made = _experts(extractor, given[0], given[1], self.constants)
+        else:
+            made = _survivors(*given) if self.kind == "nms" else _places(*given, *self.constants)
+        _feed(extractor, self.gives, made)
 
 
-def _experts(extractor: Any, x: np.ndarray, shares: np.ndarray, *experts: list[str]) -> np.ndarray:
-    """Each expert, which is its input and its output, gets only the rows that have chosen it."""
+def _places(rows: np.ndarray, count: int | None = None) -> np.ndarray:
+    """Of the largest values in each row, falling. Of equal ones, the first comes first."""
+    if not count or rows.shape[-1] < 256 + 2 * count:
+        return np.argsort(-rows, kind="stable")[..., :count]
+    flat = rows.reshape(-1, rows.shape[-1])
+    found = []
+    for row, least in zip(flat, np.partition(flat, -count)[:, -count], strict=True):
+        places = np.flatnonzero(~(row < least))
+        found.append(places[np.argsort(-row[places], kind="stable")[:count]])
+    return np.reshape(found, (*rows.shape[:-1], count))
+
+
+def _survivors(boxes: np.ndarray) -> np.ndarray:
+    """A box has two corners, its part of the overlap that is allowed, and whether it takes part.
+
+    The result has a row that is 1 for those that are kept, and a row of zeros.
+    """
+    result = np.zeros((*boxes.shape[:-2], 2, boxes.shape[-2]), np.float32)
+    for place in np.ndindex(boxes.shape[:-2]):
+        taking_part = np.flatnonzero(boxes[place][:, 5] > 0)
+        result[place][0, taking_part] = _kept(boxes[place][taking_part, :5].T.copy())
+    return result
+
+
+def _kept(columns: np.ndarray) -> np.ndarray:
+    """Only boxes that meet along the first axis are compared. If very many do, the better half
+    goes first, and most of the others fall to the few of it that are kept."""
+    size, order = columns.shape[1], np.argsort(columns[0])
+    counts = (np.searchsorted(columns[0, order], columns[2, order]) - np.arange(1, size + 1)).clip(
+        0
+    )
+    if counts.sum() > max(_MOST_PAIRS // 16, 8 * size) and size > 64:
+        better, others = _kept(columns[:, : size // 2]), columns[:, size // 2 :]
+        winners, is_left = columns[:, : size // 2][:, better], np.ones(others.shape[1], bool)
+        for start in range(0, winners.shape[1], step := _MOST_PAIRS // size + 1):
+            is_left &= ~_overlap(winners[:, start : start + step, None], others[:, None]).any(0)
+        is_left[is_left] = _kept(others[:, is_left])
+        return np.concatenate([better, is_left])
+    firsts = np.repeat(np.arange(size), counts)
+    seconds = firsts + 1 + np.arange(len(firsts)) - np.repeat(counts.cumsum() - counts, counts)
+    pairs = order[np.stack([firsts, seconds])]
+    pairs = pairs[:, _overlap(columns.take(pairs[0], 1), columns.take(pairs[1], 1))]
+    winners, losers = pairs.min(0, initial=size), pairs.max(0, initial=0)
+    before, kept = np.zeros(size, bool), np.ones(size, bool)
+    while not np.array_equal(before, kept):  # each round settles at least one more box
+        before, kept = kept, np.bincount(losers[kept[winners]], minlength=size) == 0
+    return kept
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    wide, high = ((np.minimum(a[n + 2], b[n + 2]) - np.maximum(a[n], b[n])).clip(0) for n in (0, 1))
+    return wide * high - a[4] - b[4] > 0
+
+
+def _experts(extractor: Any, x: np.ndarray, shares: np.ndarray, experts: list[Any]) -> np.ndarray:
+    """Each expert, which is its inputs and its output, gets only the rows that have chosen it."""
     rows, shares = x.reshape(-1, x.shape[-1]), shares.reshape(-1, len(experts))
-    total: Any = None
+    total = np.zeros((len(rows), 1), np.float32)
     for number in np.flatnonzero(shares.any(0)).tolist() or [0]:
         *sources, result = experts[number]
-        chosen = np.flatnonzero(shares[:, number]) if len(rows) > 1 else [0]
-        chosen = chosen if len(chosen) else [0]
+        chosen = np.flatnonzero(shares[:, number])
+        chosen = chosen if 0 < len(chosen) < len(rows) else slice(None)
         for source in sources:
-            _feed(extractor, source, rows[chosen])
-        made = _extracted(extractor, result).reshape(len(chosen), -1)
-        total = np.zeros((len(rows), made.shape[1]), np.float32) if total is None else total
-        total[chosen] += made * shares[chosen, number, None]
+            _feed(extractor, source, rows[None, chosen])
+        made = _extracted(extractor, result)
+        if total.shape[1] != made.shape[-1]:
+            total = np.zeros((len(rows), made.shape[-1]), np.float32)
+        total[chosen] += made.reshape(-1, made.shape[-1]) * shares[chosen, number, None]
     return total.reshape(*x.shape[:-1], -1)
 
 
 def _extracted(extractor: Any, blob: str) -> np.ndarray:
+    """With ncnn's batch as its first axis."""
     status, mat = extractor.extract(blob)
     if status or mat.empty():
         raise PatcherError(f"ncnn could not compute the blob {blob} (status {status})")
-    return mat.numpy()
+    return mat.numpy()[None] if mat.n == 1 else mat.numpy(batch_index=0)
 
 
 def _feed(extractor: Any, blob: str, values: np.ndarray) -> None:
     dense = np.ascontiguousarray(values, np.float32)
-    extractor.input(blob, ncnn.Mat(dense).clone())
-
-
-_KINDS: dict[str, Callable[..., np.ndarray]] = {"experts": _experts}
+    extractor.input(blob, ncnn.Mat(dense, batch_index=0).clone())

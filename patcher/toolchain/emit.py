@@ -13,6 +13,7 @@ from torch.fx import Node
 from patcher.errors import UsageError
 from patcher.graph.evaluate import StandIns, run_nodes
 from patcher.graph.ir import Program, ancestors, constant_of, leaves, map_leaves, type_of
+from patcher.graph.marks import LANDMARKS, landmark
 from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import is_fixed
 from patcher.graph.types import TensorType
@@ -196,6 +197,8 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         axes = range(1, grid.ndim - 1)
         planes = grid.permute(0, grid.ndim - 1, *axes).clone()
         return op(x, planes.permute(0, *(axis + 1 for axis in axes), 1), *options)
+    if op is landmark:
+        return args[0].clamp(-LANDMARKS[args[1]], LANDMARKS[args[1]])
     if op is relabel:
         return args[0].to(args[1])
     if op is aten.expand.default and not is_fixed(*args[1]):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patcher.graph.marks import with_shortcut
 from patcher.graph.sizes import example_of, is_fixed
 from patcher.lowering.operands import along, axis, require_at_most, result_shape
 from patcher.lowering.rules.gather import LARGEST_INDEX, gather_last
@@ -132,15 +133,21 @@ def _picked(x: Tensor, dim: int, find: Any) -> list[Tensor]:
     limits=f"rows x 3 x k x k at most {MOST_COMPARISONS:,}; no NaN",
 )
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, *ordered: bool) -> list[Tensor]:
-    return _picked(x, dim, lambda rows: _top_places(rows if largest else -rows, k))
+    def find(rows: Tensor) -> Tensor:
+        rows = rows if largest else -rows
+        if not is_fixed(k) or k == 1:
+            return _top_places(rows, k)
+        return with_shortcut("top", lambda rows: _top_places(rows, k), rows)
+
+    return _picked(x, dim, find)
 
 
 @rule(aten.sort, why=NO_SORT, limits=_SORT_LIMIT)
 def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Tensor]:
     def find(rows: Tensor) -> Tensor:
-        return _first_places(_ranks(rows if descending else -rows), rows.shape[-1])
+        return _first_places(_ranks(rows), rows.shape[-1])
 
-    return _picked(x, dim, find)
+    return _picked(x, dim, lambda rows: with_shortcut("sort", find, rows if descending else -rows))
 
 
 @rule(aten.kthvalue, why=NO_SORT, limits=_SORT_LIMIT)
