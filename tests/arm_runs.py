@@ -1,8 +1,11 @@
 """Runs converted files in aarch64 ncnn with its default options."""
 
-import json
+import os
 import re
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,13 +13,15 @@ import pytest
 import patcher
 from patcher.bundle.files import Files
 from patcher.devices import emulator
+from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
-from patcher.toolchain.process import this_python
+from patcher.runtime.digests import digest_of
+from patcher.runtime.manifest import Manifest
+from patcher.toolchain.files import cache_folder
 from patcher.toolchain.systems import IS_ARM
 
 # Found before the tests get a cache folder of their own.
-EMULATOR = emulator.emulated_python()
-EMULATOR_CACHE = str(emulator.cache_folder())
+EMULATOR, EMULATOR_CACHE = emulator.emulator(), str(cache_folder())
 needs_arm = pytest.mark.skipif(
     not (EMULATOR or IS_ARM), reason=f"run `{emulator.SETUP_COMMAND}` first"
 )
@@ -34,12 +39,21 @@ def is_right(actual, expected):
 def without_masks(converted):
     param, manifest = (Path(f"{converted.stem}.{end}") for end in ("ncnn.param", "patcher.json"))
     param.write_text(re.sub(r" 31=\d+", "", param.read_text()))
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"digests": {}}))
+    stored = Manifest.read(manifest)
+    replace(stored, digests=stored.digests | {param.name: digest_of(param)}).write(manifest)
     return converted
 
 
+@contextmanager
+def arm_device():
+    with patch.dict(os.environ, PNNX_PATCHER_CACHE=EMULATOR_CACHE), ExitStack() as sessions:
+        yield arm_devices(Device(600, threads=1), sessions)[0]
+
+
 def on_arm(stem, *inputs):
-    arm = Device(120, "ARM", 1, None, EMULATOR or this_python())
-    (outputs,) = arm.run(Files(stem.with_suffix(".patcher.json")), [[x.numpy() for x in inputs]])
+    with arm_device() as arm:
+        (outputs,) = arm.run(
+            Files(stem.with_suffix(".patcher.json")), [[x.numpy() for x in inputs]]
+        )
     blobs = patcher.load(stem).manifest.outputs
     return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]

@@ -11,6 +11,7 @@ import judge
 import pytest
 import torch
 from case import Fn
+from cpp_runs import Cpp, built_driver
 from kernel_sweep.cases import all_cases
 from round_trip import checked_round_trips
 from score import export_with_pnnx
@@ -116,6 +117,11 @@ def ncnn_dir():
     script = Path(__file__).parents[1] / "scripts" / "build_ncnn"
     environment = {**os.environ, "PYTHON": sys.executable}
     return subprocess.check_output(script, env=environment, text=True).strip()
+
+
+@pytest.fixture(scope="session")
+def cpp(ncnn_dir):
+    return Cpp(built_driver(ncnn_dir))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from generators import exported, llama, save_with_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,21 @@ def test_an_installed_copy_converts_the_demo(origin, tmp_path):
     assert homes.count(str(site)) == 2
     model = f"{ROOT}/examples/demo.py:classifier"
     assert "Verified in ncnn" in run(site / "bin" / "pnnx-patcher", "convert", model)
+
+
+def test_the_runtime_alone_answers_without_torch(tmp_path):
+    model, _ = save_with_tokenizer(llama(), tmp_path / "source")
+    wanted = "".join(exported(model, tmp_path)[0].chat().send("w7 w8", max_new_tokens=9))
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "new"], check=True)
+    python = tmp_path / "new" / "bin" / "python"
+    own = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": ""}, "text": True}
+    subprocess.check_call([python, "-m", "pip", "install", "-q", ROOT / "patcher/runtime"], **own)
+    program = (
+        "from importlib.util import find_spec; from patcher_runtime import load\n"
+        "assert not any(map(find_spec, ['torch', 'pnnx', 'patcher']))\n"
+        "print(*load('m').chat().send('w7 w8', max_new_tokens=9), sep='', end='')"
+    )
+    assert subprocess.check_output([python, "-c", program], **own) == wanted
 
 
 def test_stock_pnnx_fails_the_demo(tmp_path):

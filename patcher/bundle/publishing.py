@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from patcher.bundle.bundle import Bundle
-from patcher.bundle.cpp.header import header
-from patcher.bundle.cpp.program import CMAKE, program
+from patcher.bundle.cpp.folder import Travelling, write_cpp
 from patcher.bundle.destinations import CPP_FILES, MANIFEST, Destinations
 from patcher.bundle.files import Files, new_folder, relocated
+from patcher.bundle.probes import probes_of
 from patcher.errors import ExportError
 from patcher.report.findings import Finding
 from patcher.report.progress import step
@@ -32,6 +32,7 @@ def publish(
     described: Mapping[str, Any],
     side_files: Mapping[Path, Path],
     destinations: Destinations,
+    cases: Sequence[Travelling],
 ) -> Report:
     """`described` has the manifest's fields that no run reads. `side_files` are by destination."""
     step("Writing the files")
@@ -45,16 +46,20 @@ def publish(
     } | manifest.assets
     places = {name: relative(destinations[key], home) for key, name in names.items()}
     stem = home.name.removesuffix(SUFFIX)
-    manifest = replace(relocated(manifest, places), stem=stem, **described)
+    manifest = replace(
+        relocated(manifest, places), stem=stem, probes=probes_of(manifest), **described
+    )
     manifest.write(folder / MANIFEST)
     sources = {key: Path(name) for key, name in names.items()} | {MANIFEST: folder / MANIFEST}
-    if "header" in destinations:
-        for key, text in _cpp_texts(destinations["header"], manifest).items():
-            sources[key] = folder / key
-            sources[key].write_text(text, encoding="utf-8")
     moves = {path: sources[key] for key, path in destinations.items() if key in sources}
-    move_all(moves := moves | dict(side_files))
-    return replace(_interface(manifest), files=[*moves])
+    moves, named = (
+        moves | dict(side_files),
+        [destinations[x] for x in CPP_FILES if x in destinations],
+    )
+    scratch = new_folder(folder)
+    for_cpp = write_cpp(manifest, cases, scratch) if named else []
+    move_all(moves | {home.parent / path: scratch / path for path in for_cpp})
+    return replace(_interface(manifest), files=[*moves, *named])
 
 
 def record_of(report: Report, bundle: Bundle, trials: Sequence[Sequence[Any]]) -> dict[str, Any]:
@@ -70,6 +75,10 @@ def record_of(report: Report, bundle: Bundle, trials: Sequence[Sequence[Any]]) -
             "targets": [asdict(target) for target in report.targets],
             "quantization": report.quantization and asdict(report.quantization),
             "precision": report.precision and asdict(report.precision),
+        },
+        "modules": {
+            graph.ports.name: {x.name: x.origin.module for x in graph.net if x.origin.module}
+            for graph in bundle.graphs
         },
         "versions": {name: version(name) for name in ("pnnx-patcher", "pnnx", "ncnn", "torch")},
     }
@@ -94,9 +103,3 @@ def _interface(manifest: Manifest) -> Report:
     own = {size for blob in first.inputs if not blob.role for size in blob.shape}
     limits = [in_words(each, first) for each in first.limits if names_in(each) <= own]
     return Report(inputs=lines(first.inputs), outputs=lines(manifest.outputs), valid_sizes=limits)
-
-
-def _cpp_texts(path: Path, manifest: Manifest) -> dict[str, str]:
-    stem = path.name.removesuffix(CPP_FILES["header"])
-    example = program(stem, path.name, manifest, manifest.verification["input_shapes"][0])
-    return {"header": header(stem, manifest), "program": example, "cmake": CMAKE}

@@ -141,8 +141,8 @@ def _swapped(function: Any) -> Callable[..., Any]:
     return lambda a, b: function(b, a)
 
 
-def _along(function: Any) -> Callable[..., Any]:
-    return lambda x, dim=None, dtype=None: function(x, dim)
+def _along(function: Any, usual: int | None = None) -> Callable[..., Any]:
+    return lambda x, dim=usual, dtype=None: function(x, dim)
 
 
 def _repeated(x: np.ndarray, repeats: Any, dim: int | None = None) -> np.ndarray | None:
@@ -170,10 +170,10 @@ _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     **{name: _along(getattr(np, name)) for name in ("sum", "prod", "cumsum")},
     "getitem": _indexed,
     "max": _largest,
-    "cat": lambda arrays, dim=0: np.concatenate(arrays, dim),
-    "stack": lambda arrays, dim=0: np.stack(arrays, dim),
-    "unbind": lambda x, dim=0: tuple(np.moveaxis(x, dim, 0)),
-    "unsqueeze": lambda x, dim: np.expand_dims(x, dim),
+    "cat": _along(np.concatenate, 0),
+    "stack": _along(np.stack, 0),
+    "unbind": _along(lambda x, dim: tuple(np.moveaxis(x, dim, 0)), 0),
+    "unsqueeze": _along(np.expand_dims),
     "repeat_interleave": _repeated,
     "pad": _padded,
 }

@@ -222,6 +222,50 @@ def chat(
 
 
 @app.command()
+def predict(
+    stem: Annotated[str, Argument(metavar="STEM", help="Of converted files.")],
+    given: Annotated[str, Argument(metavar="FILE_OR_TEXT", help="A picture, a sound or a text.")],
+    threshold: Annotated[float, Option(min=0, max=1, help="The least score of a box.")] = 0.5,
+    draw: Annotated[Path | None, Option(metavar="FILE", help="Draw the boxes or the mask.")] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run converted files on one input, and print its labels, boxes or vectors."""
+    with Output(as_json) as shown:
+        from patcher.cli import predicting
+
+        shown.add_result(*predicting.predict(stem, given, threshold, draw, threads))
+
+
+@app.command()
+def bench(
+    stem: Annotated[str, Argument(metavar="STEM", help="Of converted files.")],
+    target: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Such as adb or ssh://pi.")
+    ] = None,
+    threads: Annotated[
+        list[int] | None, Option(metavar="N", min=1, help="Else 1, and all.")
+    ] = None,
+    runs: Annotated[int, Option(metavar="N", min=1, help="After two to warm up.")] = 10,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a chart.")] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="For each row.")] = 600,
+    as_json: AsJson = False,
+) -> None:
+    """Measure load time, latency, peak memory and the time by module, here or on a device."""
+    with Output(as_json) as shown:
+        from patcher.pipeline.bench import bench
+        from patcher.toolchain.files import require_writable
+
+        require_writable([report] if report else [])
+        found = bench(stem, target or (), threads or (), runs, timeout)
+        if report:
+            report.parent.mkdir(parents=True, exist_ok=True)
+            report.write_text(found.page(Path(stem).name), encoding="utf-8")
+        rows = [each.as_json() for each in found.measurements]
+        shown.add_result({"run": found.run, "measurements": rows}, str(found))
+
+
+@app.command()
 def patches(as_json: AsJson = False) -> None:
     """List every rule and module patch, with its reason."""
     with Output(as_json) as shown:

@@ -1,1 +1,1 @@
-"""The ways to run written files: on this CPU, on emulated ARM, on Vulkan and in MNN."""
+"""The ways to run written files: on this CPU or its GPU, in an emulator, or on a device."""

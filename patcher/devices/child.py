@@ -1,7 +1,6 @@
-"""The child process that runs ncnn. It needs numpy and ncnn alone, so an emulator can run it.
+"""The child process that runs ncnn. It needs numpy and ncnn alone, and so starts quickly.
 
-It reads `job.json` in its current folder, and leaves `answer` there. An emulator has its own numpy,
-whose pickles another version may not read, so these jobs answer with plain values.
+It reads `job.json` in its current folder, and leaves `answer` there.
 """
 
 import json
@@ -18,12 +17,12 @@ import numpy as np
 
 from patcher.devices.arrays import read_arrays, write_arrays
 from patcher.errors import PatcherError
-from patcher.net.layers import Layer, read_layers
+from patcher.net.layers import read_layers, running_layers
 from patcher.net.survey import BlobSummary
 from patcher.runtime.engine import NcnnEngine
 from patcher.runtime.interpreter import Values
 from patcher.runtime.loader import open_files
-from patcher.runtime.shortcuts import Shortcut
+from patcher.toolchain.systems import peak_memory
 
 _LEAST_RUNS, _MOST_RUNS = 3, 20
 _SAMPLED = 2048
@@ -41,6 +40,16 @@ def results(
         seconds.append(time.thread_time() - start)
         write_arrays(path, outputs)
     return seconds, [*map(_layer_seconds, engines, last)]
+
+
+def timing(model: Any, cases: Sequence[str], by_layer: bool) -> Any:
+    engines, seconds = model.loaded.engines.values(), []
+    last = [_watched(engine) for engine in engines if by_layer]
+    for inputs in map(read_arrays, cases):
+        start = time.perf_counter()
+        model.replay(inputs, True)
+        seconds.append(time.perf_counter() - start)
+    return load_seconds, seconds, peak_memory(), [*map(_layer_seconds, engines, last)]
 
 
 def calls(model: Any, case: str) -> Any:
@@ -106,10 +115,8 @@ def _watched(engine: NcnnEngine) -> Values:
 
 def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
     """ncnn computes only what an extraction lacks, so each one times a single layer."""
-    ports, layers = engine.ports, read_layers(engine.param)
-    shortcuts = {shortcut.gives: shortcut for shortcut in ports.shortcuts or ()}
-    unused = _bypassed(layers, [blob.blob for blob in ports.outputs], shortcuts)
-    layers = [layer for layer in layers if layer.kind != "Input" and layer.name not in unused]
+    layers = running_layers(read_layers(engine.param), engine.ports)
+    shortcuts = {shortcut.gives: shortcut for shortcut in engine.ports.shortcuts or ()}
     runs: list[list[float]] = []
     if not inputs:  # this call did not need the graph
         return {}
@@ -119,23 +126,11 @@ def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
             for layer in layers:
                 start = time.perf_counter()
                 if shortcut := shortcuts.get(layer.outputs[0]):
-                    shortcut.take(extractor)
+                    shortcut.take(extractor, engine.places)
                 else:
-                    extractor.extract(layer.outputs[0], 1)
+                    extractor.extract(engine.places[layer.outputs[0]], 1)
                 runs[-1].append(time.perf_counter() - start)
     return dict(zip((layer.name for layer in layers), np.min(runs, 0).tolist(), strict=True))
-
-
-def _bypassed(layers: list[Layer], outputs: list[str], shortcuts: dict[str, Shortcut]) -> set[str]:
-    """The layers that do not run, or that run only as part of a shortcut."""
-    needed, unused = set(outputs), set()
-    for layer in reversed(layers):
-        if needed.isdisjoint(layer.outputs):
-            unused.add(layer.name)
-        else:
-            shortcut = shortcuts.get(layer.outputs[0])
-            needed.update(shortcut.takes if shortcut else layer.inputs)
-    return unused
 
 
 def _each_blob(
@@ -163,7 +158,10 @@ if __name__ == "__main__":
     try:
         job, (manifest, *settings), arguments = json.loads(Path("job.json").read_bytes())
         work = resolve_name(job) if ":" in job else globals()[job]
-        answer = work(open_files(Path(manifest), *settings, seed=0), *arguments)  # type: ignore[misc]
+        start = time.perf_counter()
+        opened = open_files(Path(manifest), *settings, seed=0)  # type: ignore[misc]
+        load_seconds = time.perf_counter() - start
+        answer = work(opened, *arguments)
         Path("answer").write_bytes(pickle.dumps(answer, protocol=4))
     except (PatcherError, OSError) as error:
         sys.exit(str(error))

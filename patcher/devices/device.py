@@ -4,7 +4,7 @@ import json
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from patcher.bundle.files import Files, new_folder
 from patcher.devices.arrays import Arrays, read_arrays, write_arrays
 from patcher.net.survey import BlobSummary, Survey
 from patcher.report.progress import counting
-from patcher.toolchain.process import Python, run_in_ncnn, this_python
+from patcher.toolchain.process import run_in_ncnn, this_python
 
 _CHILD = "patcher.devices.child"
 
@@ -32,6 +32,15 @@ class Results:
 
 
 @dataclass(frozen=True)
+class Timing:
+    load_seconds: float
+    seconds: Sequence[float]  # of each case
+    peak_bytes: int  # of the whole process
+    layer_seconds: Sequence[dict[str, float]]  # for each graph, if they were asked for
+    ncnn_seconds: Sequence[float] = ()  # of each case, where the runtime can tell
+
+
+@dataclass(frozen=True)
 class Device:
     """Where ncnn runs, and with which options. It runs files through the loader, as users will."""
 
@@ -39,7 +48,6 @@ class Device:
     name: str = "ncnn"
     threads: int | None = None
     options: tuple[str, ...] | None = ()  # the `use_...` switches that are on; None for ncnn's own
-    python: Python = field(default_factory=this_python)
     target: str = ""  # that asked for it
     place: str = ""  # as in "run on PLACE"
     most_cases: int | None = None  # if it is too slow for them all
@@ -57,6 +65,10 @@ class Device:
         with counting(lambda: sum(map(Path.exists, paths)), len(cases)):
             seconds, layers = self.ask("results", files, cases, paths, is_raw, is_timed)
         return Results(paths, float(np.mean(seconds[1:] or seconds)), layers)  # the first warms up
+
+    def timing(self, files: Files, cases: Sequence[Path], by_layer: bool) -> Timing:
+        """By the clock on the wall."""
+        return Timing(*self.ask("timing", files, cases, by_layer))
 
     def run(self, files: Files, cases: Sequence[Arrays]) -> list[list[np.ndarray]]:
         """Every output blob, for each list of all the input blobs."""
@@ -85,7 +97,7 @@ class Device:
         with tempfile.TemporaryDirectory(dir=files.folder) as name:
             text = json.dumps(request, default=lambda path: str(path.absolute()))
             Path(name, "job.json").write_text(text, encoding="utf-8")
-            run_in_ncnn(_CHILD, [], Path(name), self.timeout, self.python)
+            run_in_ncnn(_CHILD, [], Path(name), self.timeout, this_python())
             return pickle.loads(Path(name, "answer").read_bytes())
 
     def _stored(self, files: Files, cases: Sequence[Arrays]) -> list[Path]:

@@ -7,7 +7,7 @@ import ncnn
 
 from patcher.devices.device import Device
 from patcher.toolchain.files import scratch_folder
-from patcher.toolchain.process import run_in_ncnn
+from patcher.toolchain.process import run_in_ncnn, this_python
 
 _STORAGE = "fp16_packed", "fp16_storage"
 _MODES = {"fp32": (), "fp16 storage": _STORAGE, "fp16 arithmetic": (*_STORAGE, "fp16_arithmetic")}
@@ -16,7 +16,7 @@ _MODES = {"fp32": (), "fp16 storage": _STORAGE, "fp16 arithmetic": (*_STORAGE, "
 def vulkan_devices(here: Device) -> list[Device]:
     """There are none if ncnn finds no GPU."""
     with scratch_folder() as folder:
-        run_in_ncnn(__name__, [], folder, here.timeout, here.python)
+        run_in_ncnn(__name__, [], folder, here.timeout, this_python())
         gpu = (folder / "gpu").read_text(encoding="utf-8")
     return [
         replace(here, name=f"Vulkan with {mode}", options=("vulkan_compute", *options), place=gpu)

@@ -1,6 +1,7 @@
 """Turns the evidence of a failure into findings that name the layer and the line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from patcher.bundle.files import Files
@@ -8,6 +9,7 @@ from patcher.devices.device import Device
 from patcher.diagnose.divergence import Divergence, Step
 from patcher.diagnose.layer_table import layer_origins
 from patcher.diagnose.locating import Route, at_divergence, mismatches
+from patcher.errors import ExportError
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
 from patcher.verify.distance import error_between
@@ -33,6 +35,18 @@ def explained(route: Route, evidence: Evidence, files: Files) -> Report:
     elif isinstance(asked, Matches) and verdict.failures and asked.is_raw:
         findings = mismatches(verdict, asked.tests, asked.tolerance, "ncnn", route)
     return replace(verdict.report, findings=findings)
+
+
+@contextmanager
+def crashes_located(route: Route, files: Files, here: Device, trial: Trial) -> Iterator[None]:
+    """A device has named the layer that crashes, and this adds its line."""
+    try:
+        yield
+    except ExportError as error:
+        if (crash := error.findings[0]).code == "ncnn-crashed" and crash.layer:
+            origins, _ = layer_origins(files, here, route.program, trial)
+            error.findings[0] = replace(crash, origin=origins[crash.layer])
+        raise
 
 
 def _at_first_unsteady_layer(findings: list[Finding], asked: Steady, route: Route) -> list[Finding]:

@@ -9,6 +9,7 @@ from patcher.errors import UsageError
 from patcher.net.settings import Gemm
 from patcher.net.weights import Weight
 from patcher.report.findings import Origin
+from patcher.runtime.manifest import Ports
 
 _MAGIC = "7767517"
 NO_BIAS, BIAS_BY_COLUMN = -1, 4  # forms of a Gemm's C
@@ -64,6 +65,17 @@ def read_layers(path: Path) -> list[Layer]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not an ncnn .param file") from error
+
+
+def running_layers(layers: Sequence[Layer], ports: Ports) -> list[Layer]:
+    """Those that the runtime computes. The last layer that a shortcut replaces stands for it."""
+    needed, running = {blob.blob for blob in ports.outputs}, []
+    shortcuts = {shortcut.gives: shortcut.takes for shortcut in ports.shortcuts or ()}
+    for layer in reversed(layers):
+        if layer.kind != "Input" and not needed.isdisjoint(layer.outputs):
+            needed.update(shortcuts.get(layer.outputs[0], layer.inputs))
+            running.append(layer)
+    return running[::-1]
 
 
 def as_text(layers: Sequence[Layer]) -> str:

@@ -21,7 +21,7 @@ _BY_ROW = {
 
 def without_landmarks(net: Net) -> tuple[Net, dict[str, str]]:
     """With the kind of each blob that one wrote."""
-    kinds = {}
+    kinds: dict[str, str] = {}
     for layer in (layer for layer in net if layer.kind == "Clip"):
         bound = float(layer.settings.get(Clip.MOST, 0))
         found = (kind for kind, x in LANDMARKS.items() if math.isclose(bound, x, rel_tol=1e-6))

@@ -12,7 +12,7 @@ from patcher.bundle.publishing import publish, record_of
 from patcher.errors import ExportError, Journal
 from patcher.pipeline.frame import each_part, framed
 from patcher.pipeline.part import convert_part
-from patcher.pipeline.proving import Proved, on_request, proved
+from patcher.pipeline.proving import Proved, on_request, proved, travelling
 from patcher.precision.quantize.choosing import Quantized, quantize
 from patcher.precision.quantize.goals import (
     check_calibration,
@@ -46,7 +46,7 @@ def convert(
 ) -> Export:
     """Writes to `destinations` only once ncnn has matched the model."""
     targets, tolerances = Targets.of(options, with_this_machine=True), options.tolerances
-    with framed(subject, options) as (journal, workspace):
+    with targets.connected(), framed(subject, options) as (journal, workspace):
         check_calibration(subject, options.quantization)
         plan = task_named(options.task)(subject, options, workspace.folder)
         journal.add(notes)
@@ -83,7 +83,8 @@ def convert(
             record = record_of(journal.report, bundle, tests.inputs) | plan.described()
             places = plan.destinations(destinations)
             journal.add(plan.limits(bundle.graphs))
-            journal.add(publish(proof.files, proof.digest, record, side_files, places))
+            answered = travelling(proof.files, cases.sets, workspace.here) if options.cpp else []
+            journal.add(publish(proof.files, proof.digest, record, side_files, places, answered))
     report = replace(journal.report, layers=with_forms(journal.report.layers, bundle))
     return Export(first, plan.as_module(), report)
 

@@ -176,7 +176,7 @@ def _converted(
     graph = replace(
         graph, ports=with_shortcuts(graph, built.landmarks, tests, workspace, verdict_with)
     )
-    if is_quantized or options.profile or options.report or is_costly(graph):
+    if (wanted and not part.is_glue) or is_quantized or options.profile or is_costly(graph):
         origins, shapes = layer_origins(
             files, here, ready.program, tests.trials[0], graph.net.layers
         )

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from patcher.bundle.cpp.folder import Travelling
 from patcher.bundle.files import Files
 from patcher.devices.device import Device
-from patcher.diagnose.explaining import Tracer, explained
+from patcher.devices.runner import RunnerDevice
+from patcher.diagnose.explaining import Tracer, crashes_located, explained
 from patcher.diagnose.layer_table import layer_records
 from patcher.diagnose.locating import Route
 from patcher.errors import ExportError, Journal
@@ -54,10 +56,18 @@ def on_request(
     """What `repeat` and `profile` ask for."""
     here, times = Device(options.timeout), targets.repeats(options.repeat)
     steady = Steady.on_any_threads(here, tests, options.tolerances.here, times, must_match)
+    remote = (x for x in targets.devices if isinstance(x, RunnerDevice) and not x.most_cases)
+    steady += [Steady(x, tests, options.tolerances.of(True), times, False) for x in remote if times]
     return [
         *steady,
         *([Timed(replace(here, threads=1), tests.trials[0], nets())] if options.profile else []),
     ]
+
+
+def travelling(files: Files, sets: Sequence[TestSet], here: Device) -> list[Travelling]:
+    """A case for each method."""
+    cases = [tests.trials[0].arrays for tests in sets if not tests.is_run]
+    return [*map(Travelling, cases, here.run(files, cases))]
 
 
 def require_right_graph(
@@ -76,7 +86,8 @@ def require_right_graph(
                 layers = layer_records(files, here, route.program, tests.inputs[0])
                 journal.add(Report(layers=layers, tolerance=options.tolerances.here))
         wanted = matching([tests], [here, *targets.devices], options.tolerances)
-        proved(files, wanted, workspace, partial(explained, route))
+        with crashes_located(route, files, here, tests.trials[0]):
+            proved(files, wanted, workspace, partial(explained, route))
         journal.add(fault_findings(files, here, tests.trials[0]))
         journal.stop_at_errors()
     return journal.report

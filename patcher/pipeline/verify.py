@@ -39,7 +39,7 @@ def verify_files(subject: Subject, param: Path, options: Options) -> Report:
         raise UsageError(f"{param} needs {weights}, which is missing")
     options, asked = replace(options, fp16=has_fp16(weights)), Targets.of(options).each
     targets = Targets([target for target in asked if target.takes_ncnn_files])
-    with framed(subject, options) as (journal, workspace):
+    with targets.connected(), framed(subject, options) as (journal, workspace):
         here, folder = workspace.here, workspace.folder
         if own := copy_of_manifest(param, folder):
             plan, files = task_named(own.manifest.method_name)(subject, options, folder), own

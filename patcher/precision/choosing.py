@@ -1,7 +1,6 @@
 """The stage that decides which layers stay in fp32."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -189,6 +188,14 @@ def _mended(
     if wider != precision and passes(wider):
         return wider
     rounded = exact  # which blames no layer, should the run crash
-    with suppress(ExportError):
+    try:
         rounded = unmet.device.survey(attempts.files(wider, unmet), trial.arrays, net.writers)
+    except ExportError as error:
+        crashed = {
+            x.name: Reason(f"in {name}, it crashes in fp16")
+            for x in net
+            if x.name == error.findings[0].layer
+        }
+        if crashed and passes(wider := wider.keeping(crashed)):
+            return wider
     return search.fewest_in_fp32(net, wider, exact, rounded, passes, why)

@@ -36,6 +36,13 @@ def rankings(times: Sequence[LayerTime]) -> dict[str, list[tuple[str, str, str]]
     }
 
 
+def seconds_by_module(times: Sequence[LayerTime]) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for layer in times:
+        sums[layer.module] = sums.get(layer.module, 0) + layer.seconds
+    return sums
+
+
 def _cut(module: str, depth: int) -> str:
     return ".".join(module.split(".")[:depth])
 

@@ -1,4 +1,4 @@
-"""A sound file to the log-mel features that Whisper takes."""
+"""A sound file as samples, and as Whisper's features where the files have no graph for those."""
 
 import json
 from pathlib import Path
@@ -29,6 +29,8 @@ def read_sound(path: Path, rate: int) -> np.ndarray:
 
 
 class LogMel:
+    """A manifest of format 2 names a file of settings."""
+
     def __init__(self, settings: bytes) -> None:
         try:
             stored = json.loads(settings)

@@ -51,7 +51,7 @@ class Searched(Chosen):
         totals, settings = np.stack(self._totals), self.request.settings
         keys = totals.ravel()
         if settings.do_sample:  # the largest of these are a draw without replacement
-            keys = keys + self.request.random.gumbel(size=keys.size)
+            keys = keys - np.log(-np.log(self.request.random.uniform(keys.size) + 2**-25))
         count = min(max(2, 1 + len(settings.ends)) * self._width, keys.size)
         best = np.sort(np.argpartition(-keys, count - 1)[:count])
         best = best[np.argsort(-totals.flat[best], kind="stable")]

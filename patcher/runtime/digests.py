@@ -1,7 +1,7 @@
 """A checksum that tells an export's files from damaged ones, and from those of another export.
 
 It has to take a small part of the time that ncnn takes to load the same bytes, which rules out
-the standard library's hashes. It is no defence against deliberate changes. `cpp/loader.h` has the
+the standard library's hashes. It is no defence against deliberate changes. The C++ runtime has the
 same arithmetic.
 """
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from .checks import checked_sizes, converted
 from .errors import PatcherError, UsageError
-from .host import draw
 from .interpreter import Sizes, Values
 from .manifest import COUNT, GUARD, NOISE, Blob, Ports
+from .noise import Random
 from .stored import Stored
 from .tables import Rows
 
@@ -36,9 +36,11 @@ class Result:
 
     def fits(self, blob: Blob) -> bool:
         """Whether the `Mat` can be fed to this input as it is."""
+        if blob.is_opaque:
+            return True
         is_alike = blob.batch_axis == self.blob.batch_axis and blob.dtype == "float32"
         is_alike = is_alike and not blob.range  # which `converted` checks
-        return blob.is_opaque or (is_alike and list(self._view().shape) == self.shape)
+        return is_alike and list(self._view().shape) == self.shape
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         array, shape = np.array(self._view()), self.shape
@@ -72,7 +74,7 @@ class NcnnEngine:
         stored: Stored,
         threads: int | None,
         options: Sequence[str] | None,
-        random: np.random.Generator,
+        random: Random,
     ) -> None:
         """`options` are the `use_...` switches to have on, or None for ncnn's own."""
         if (oldest := ports.oldest_ncnn) and _numbered(ncnn.__version__) < _numbered(oldest):
@@ -80,6 +82,7 @@ class NcnnEngine:
         self.ports, self._stored, self._random = ports, stored, random
         self._threads, self._options = threads, options
         self.param, _ = stored.path_of(ports.param), stored.path_of(ports.bin)
+        self.places: dict[str, int] = {}  # ncnn's own search for a blob goes through them all
         self.tables: dict[str, Rows] = {}  # by the blob that takes their rows
 
     @cached_property
@@ -96,6 +99,7 @@ class NcnnEngine:
             raise UsageError(f"ncnn could not load {self.param}")
         if net.load_model(str(weights)):
             raise UsageError(f"ncnn could not load {weights}")
+        self.places = {blob.name: place for place, blob in enumerate(net.blobs())}
         return net
 
     def release(self) -> None:
@@ -113,7 +117,7 @@ class NcnnEngine:
             return None
         shape = blob.shape_at(sizes)
         if blob.role == NOISE:
-            return draw(self._random, str(blob.about), shape)
+            return self._random.draw(str(blob.about), shape)
         if blob.initial:
             with self.net.create_extractor() as extractor:
                 first = np.array(extractor.extract(blob.initial)[1])
@@ -124,9 +128,9 @@ class NcnnEngine:
         results: Values = {}
         with self.fed(inputs) as extractor:
             for shortcut in self.ports.shortcuts or ():
-                shortcut.take(extractor)
+                shortcut.take(extractor, self.places)
             for blob in self.ports.outputs:
-                status, mat = extractor.extract(blob.blob, int(bool(blob.is_opaque)))
+                status, mat = extractor.extract(self.places[blob.blob], int(bool(blob.is_opaque)))
                 if status or mat.empty():
                     raise PatcherError(f"ncnn could not compute {blob.name} (status {status})")
                 result = Result(mat, blob, sizes)
@@ -138,9 +142,9 @@ class NcnnEngine:
         """An extractor that has these inputs."""
         with self.net.create_extractor() as extractor:
             empty = [x for x in self.ports.inputs if x.if_empty and 0 in inputs[x.name].shape]
-            for blob in (blob for blob in self.ports.inputs if blob not in empty):
+            for blob in (x for x in self.ports.inputs if not (x.if_empty and x in empty)):
                 if (value := inputs[blob.name]) is not None:
-                    extractor.input(blob.blob, _as_mat(blob, value))
+                    extractor.input(self.places[blob.blob], _as_mat(blob, value))
                 if table := blob.table:
                     extractor.input(table.blob, _as_mat(blob, self.tables[table.blob][value]))
             for joined, other in (pair for x in empty for pair in (x.if_empty or {}).items()):

@@ -18,11 +18,12 @@ from .errors import UsageError, nearest_hint
 from .interpreter import Interpreter
 from .media import PICTURE, Medium, Tower
 from .model import Loaded
+from .noise import Random
 from .pipelines import Pipeline
 from .prompts import IN_TURN, Attachment, Prompt
 from .rows import masks_of, padded, rows_of, starts_of
 from .sampling import Settings
-from .schedule import GENERATE
+from .schedule import GENERATE, LOG_MEL
 from .speech import Segment, Speech
 from .texts import Chosen, Dictated, Request, Sampled, Text
 from .tokenizer import Messages, Tokenizer
@@ -144,9 +145,11 @@ class Generator:
 
     def logits_along(self, prompt: np.ndarray, rest: np.ndarray, *others: Any) -> np.ndarray:
         """After the prompt, and after each token of the rest. `others` are the encoder's input, or
-        the inputs of every medium."""
-        names = [name for medium in self._media.values() for name in medium.inputs]
-        attachments = self._attachments(dict(zip(names, others, strict=False)))
+        pieces: each is its medium's number, and then the arguments of that medium's method."""
+        attachments, waiting = [], iter(others if self._media else ())
+        for name in ([*self._media][int(number)] for number in waiting):
+            piece = {x.name: next(waiting) for x in self.manifest.methods[name].arguments or ()}
+            attachments.append(self._media[name].attachment(self._tower(name), piece))
         whole = self._prompt(prompt[0].tolist(), attachments)
         text = Dictated(whole, Cache(self.manifest.graphs[0]), rest.ravel().tolist())
         list(self._rounds(text, others[0] if others else None))
@@ -170,8 +173,12 @@ class Generator:
         return self.loaded.assets[key]
 
     def _features_of(self, path: Path) -> np.ndarray:
-        features = LogMel(self._asset("features", "take no sound"))
-        return features.of(read_sound(path, features.rate))
+        if not (sound := self._described.get("sound")):
+            features = LogMel(self._asset("features", "take no sound"))
+            return features.of(read_sound(path, features.rate))
+        samples = read_sound(path, sound["rate"])
+        whole = np.pad(samples, (0, max(sound["window"] - len(samples), 0)))
+        return np.asarray(*Interpreter(self.loaded.engines).call(LOG_MEL, [whole[None]]))
 
     def _attachments(self, given: Options) -> list[Attachment]:
         used = {name: x for name, x in self._media.items() if given.get(x.data) is not None}
@@ -191,7 +198,7 @@ class Generator:
         starts = starts_of(described, given.get("decoder_input_ids"), len(rows))
         masks = masks_of(described, rows, given.get("attention_mask"), settings)
         if given.get("seed") is not None:  # the rows draw from one stream
-            given = given | {"seed": np.random.default_rng(given["seed"])}
+            given = given | {"seed": Random(given["seed"])}
         if "speech" in described:
             return [
                 self._heard(row, start, given) for row, start in self._sounds(rows, starts, given)
@@ -291,8 +298,8 @@ class Generator:
             raise UsageError(
                 f"the prompt has {len(start)} tokens, and the model's context is {context}"
             )
-        seed = options.get("seed")
-        random = self.loaded.random if seed is None else np.random.default_rng(seed)
+        seed = self.loaded.random if options.get("seed") is None else options["seed"]
+        random = seed if isinstance(seed, Random) else Random(seed)
         return Request(start, end, room, settings, random, start)
 
     def _chosen(self, prompt: Prompt, cache: Cache | None, request: Request) -> Chosen:

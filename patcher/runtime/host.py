@@ -109,11 +109,6 @@ def _nms(boxes: np.ndarray, scores: np.ndarray, most_overlap: float) -> np.ndarr
     return np.array(kept, np.int64)
 
 
-def draw(random: np.random.Generator, distribution: str, shape: Sequence[int]) -> np.ndarray:
-    sample = random.standard_normal if distribution == "normal" else random.random
-    return np.asarray(sample(tuple(shape), np.float32))
-
-
 # A function with several results gives a tuple. The interpreter adds `draw` and `tokenize`.
 FUNCTIONS: dict[str, Any] = {
     "same": lambda *values: values,

@@ -9,8 +9,9 @@ import numpy as np
 
 from .checks import sizes_in
 from .errors import UsageError
-from .host import FUNCTIONS, Unmet, draw
+from .host import FUNCTIONS, Unmet
 from .manifest import CACHE, COUNT, GUARD, STATE, Blob, Ports
+from .noise import Random
 from .schedule import Call, Either, Host, Method, Operand, Repeat, Step, calls_in
 
 Values = dict[str, Any]
@@ -40,15 +41,15 @@ class Interpreter:
         self,
         engines: Mapping[str, Engine],
         is_raw: bool = False,
-        random: np.random.Generator | None = None,
+        random: Random | None = None,
         tokenize: Callable[..., Any] | None = None,
         carried: Values | None = None,
     ) -> None:
         self._engines, self._is_raw = engines, is_raw
-        self._random = random = random or np.random.default_rng()
+        self._random = random = random or Random()
         self._carried = {} if carried is None else carried  # by the input's name
         self._functions: dict[str, Any] = FUNCTIONS | {
-            "draw": lambda *given: draw(random, given[-1], given[:-1]),
+            "draw": lambda *given: random.draw(given[-1], given[:-1]),
             "tokenize": tokenize,
         }
         self._steps_run = self._depth = 0
@@ -149,9 +150,9 @@ class Interpreter:
 
     def _either(self, paths: list[list[Step]], given: Values) -> Values:
         """If none holds, the error is that of the path that got the farthest."""
-        failures, noise = [], self._random.bit_generator.state
+        failures, noise = [], self._random.state
         for path in paths:
-            self._random.bit_generator.state, start = noise, self._steps_run
+            self._random.state, start = noise, self._steps_run
             try:
                 return self.run(Method([], [], path), given)
             except Unmet as error:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .engine import NcnnEngine
 from .errors import UsageError
 from .generation import Generator
 from .manifest import CONSTANTS, SUFFIX, Manifest
 from .model import Loaded, NcnnModel
+from .noise import Random
 from .pipelines import Pipeline
 from .schedule import FORWARD, GENERATE
 from .stored import Stored
@@ -36,13 +35,17 @@ def load(
     """
     if precision not in ("fp32", "default"):
         raise UsageError(f'precision must be "fp32" or "default", not {precision!r}')
+    return open_files(manifest_path(path), threads, () if precision == "fp32" else None, seed, lazy)
+
+
+def manifest_path(path: str | os.PathLike[str]) -> Path:
     name = os.fspath(path)
     manifest = Path(name if name.endswith(".json") else name.removesuffix(".ncnn.param") + SUFFIX)
     if name.endswith(".ncnn.param"):
         stored = Stored(Manifest.read(manifest), manifest)
         if (param := stored.path_of(stored.manifest.param)) != Path(name):
             raise UsageError(f"{manifest} is the manifest of {param}, and not of {name}")
-    return open_files(manifest, threads, () if precision == "fp32" else None, seed, lazy)
+    return manifest
 
 
 def open_files(
@@ -52,7 +55,7 @@ def open_files(
     seed: int | None = None,
     lazy: bool = False,
 ) -> Any:
-    stored, random = Stored(manifest := Manifest.read(path), path), np.random.default_rng(seed)
+    stored, random = Stored(manifest := Manifest.read(path), path), Random(seed)
     engines = {x.name: NcnnEngine(x, stored, threads, options, random) for x in manifest.graphs}
     tables: dict[tuple[str, int], Rows] = {}  # graphs that share one read it once
     for engine in engines.values():

@@ -1,6 +1,8 @@
 """`STEM.patcher.json`: how to feed the ncnn files, and what was done to make them."""
 
 import json
+import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 from .errors import UsageError
 from .formulas import evaluate_formula
 from .migration import migrated
+from .packing import INFINITE, digest_of_checked
 from .pictures import Picture
 from .schedule import FORWARD, Call, Method, calls_in, method_from
 from .shortcuts import Shortcut
@@ -21,6 +24,7 @@ ATTACHED, IS_ATTACHED, MARKS = "attached", "is_attached", "marks"  # of one that
 FED_BY_TEXT = POSITIONS, LENGTH, ATTACHED, IS_ATTACHED, MARKS
 SUFFIX = ".patcher.json"
 CONSTANTS = "constants"  # the asset that holds a pipeline's tables
+RECORDS = "patches", "warnings", "verification", "modules", "versions", "stem"  # which no run reads
 NO_BATCH_AXIS = 233  # as ncnn and pnnx write it
 
 
@@ -92,11 +96,15 @@ class Manifest:
     generation: dict[str, Any] | None = None  # the settings of the method `generate`
     constants: dict[str, dict[str, Any]] | None = None  # each with its offset, shape and dtype
     picture: Picture | None = None
+    sound: dict[str, Any] | None = None  # the `rate` of its samples, and if it `is_normalized`
+    text: dict[str, Any] | None = None  # the `pad_id`, for a model that has a tokenizer
     labels: list[str] | None = None  # of the classes, by number
+    probes: dict[str, list[dict[str, Any]]] | None = None  # texts with their ids, by tokenizer
     fp16: bool = False
     patches: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     verification: dict[str, Any] = field(default_factory=dict)
+    modules: dict[str, dict[str, str]] | None = None  # of each graph's layers, in PyTorch
     versions: dict[str, str] = field(default_factory=dict)
     stem: str | None = None  # under which the files were written
     digests: dict[str, str] = field(default_factory=dict)  # by file
@@ -124,28 +132,39 @@ class Manifest:
     def files(self) -> list[str]:
         return [*(x for g in self.graphs for x in (g.param, g.bin)), *self.assets.values()]
 
-    def write(self, path: Path) -> None:
+    def as_stored(self) -> dict[str, Any]:
         content = _stored(self)
         first, *content["graphs"] = content["graphs"]
-        text = json.dumps({"format": FORMAT, **first, **content}, indent=2, ensure_ascii=False)
+        content = {"format": FORMAT, **first, **content}
+        content["checked"] = [key for key in content if key not in RECORDS]
+        return content | {"digest": digest_of_checked(content)}
+
+    def write(self, path: Path) -> None:
+        text = json.dumps(self.as_stored(), indent=2, ensure_ascii=False)
         path.write_text(text + "\n", encoding="utf-8")
 
     @staticmethod
     def read(path: Path) -> "Manifest":
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read_bytes(), object_hook=_with_infinities)
             if content["format"] > FORMAT:
                 raise UsageError(f"{path} has format {content['format']}: upgrade pnnx-patcher")
+            if "digest" in content and content["digest"] != digest_of_checked(content):
+                raise UsageError(
+                    f"{path} is damaged or edited; to keep an edit, remove its key `digest`"
+                )
             return _manifest(content if content["format"] == FORMAT else migrated(content))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
             raise UsageError(f"{path} is not a pnnx-patcher manifest ({error!r})") from error
 
 
 def _stored(value: Any) -> Any:
     """Without the optional keys that are not set."""
-    if isinstance(value, list):
+    if isinstance(value, float) and not math.isfinite(value):
+        return {INFINITE: str(value)}
+    if isinstance(value, list | tuple):
         return [_stored(each) for each in value]
     if isinstance(value, dict):
         return {key: _stored(each) for key, each in value.items()}
@@ -153,6 +172,10 @@ def _stored(value: Any) -> Any:
         return value
     items = ((f, getattr(value, f.name)) for f in fields(value))
     return {f.name: _stored(each) for f, each in items if not (each is None is f.default)}
+
+
+def _with_infinities(stored: dict[str, Any]) -> Any:
+    return float(stored[INFINITE]) if INFINITE in stored else stored
 
 
 def _manifest(content: dict[str, Any]) -> Manifest:

@@ -37,12 +37,13 @@ class Medium:
         return [self.data, *self.masks, *filter(None, [self.sizes])]
 
     def attachments(self, tower: Tower, given: Mapping[str, Any]) -> list[Attachment]:
-        found = []
-        for piece in self.pieces(given):
-            (features,) = tower(**piece).values()
-            columns = piece[self.data].shape[1] if self.is_packed else None
-            found.append(Attachment(self.token, features, columns))
-        return found
+        return [self.attachment(tower, piece) for piece in self.pieces(given)]
+
+    def attachment(self, tower: Tower, piece: Arrays) -> Attachment:
+        (features,) = tower(**piece).values()
+        return Attachment(
+            self.token, features, piece[self.data].shape[1] if self.is_packed else None
+        )
 
     def shown(self, tower: Tower, source: Any) -> tuple[list[Attachment], str]:
         """Of one picture, with the text that stands for it."""

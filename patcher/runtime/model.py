@@ -9,6 +9,7 @@ import numpy as np
 from .errors import UsageError
 from .interpreter import Interpreter
 from .manifest import STATE, Manifest
+from .noise import Random
 from .schedule import FORWARD
 
 
@@ -19,7 +20,7 @@ class Loaded:
     manifest: Manifest
     engines: Mapping[str, Any]
     assets: Mapping[str, bytes]
-    random: np.random.Generator
+    random: Random
     constants: Mapping[str, np.ndarray]
     is_lazy: bool  # a graph is in memory only while a call still needs it
 

@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input. `cpp/picture.h` does the same."""
+"""How a picture becomes a model's input. The C++ runtime does the same."""
 
 import math
 from collections.abc import Callable
@@ -84,6 +84,17 @@ class Picture:
         mean, std, fill = (np.reshape(x, (-1, 1, 1)) for x in (self.mean, self.std, self.fill or 0))
         is_inside = np.outer(down.any(1), across.any(1))
         return np.where(is_inside, (planes / 255 - mean) / std, fill).astype(np.float32)
+
+    def in_source(
+        self, points: np.ndarray, size: tuple[int, int], clips: bool = True
+    ) -> np.ndarray:
+        """Points of the input, as x and y, where they lie in a picture of this width and height."""
+        scaled = self.scaled(*size[::-1])
+        offsets = [
+            PLACEMENTS[self.placement](a - b) for a, b in zip(self.size, scaled, strict=True)
+        ]
+        found = (points - offsets[::-1]) * size / scaled[::-1]
+        return found.clip(0, size) if clips else found
 
     def _weights(self, before: int, after: int, size: int) -> np.ndarray:
         """For each place of the input, a row that is all zeros in the padding."""

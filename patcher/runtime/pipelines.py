@@ -14,6 +14,7 @@ from .errors import UsageError, nearest_hint
 from .interpreter import Interpreter, Values, as_array
 from .manifest import Blob
 from .model import Loaded
+from .noise import Random
 from .schedule import Argument, Method
 from .tokenizer import Tokenizer
 
@@ -49,11 +50,9 @@ class Pipeline:
     def from_case(self, arrays: Sequence[np.ndarray]) -> tuple[Method, Values, Interpreter]:
         (number, seed), *rest = arrays
         method = [*self.manifest.methods.values()][number]
-        given = {
-            each.name: x if each.shape is not None else json.loads(x.tobytes())
-            for each, x in zip(method.arguments or (), rest, strict=True)
-        }
-        return method, given, self._interpreter(np.random.default_rng(seed))
+        pairs = zip(method.arguments or (), rest, strict=True)
+        given = {each.name: _from_array(each, x) for each, x in pairs}
+        return method, given, self._interpreter(Random(seed))
 
     def _call(self, method: Method, /, *args: Any, **named: Any) -> dict[str, np.ndarray]:
         given = by_name(method, args, named)
@@ -63,7 +62,7 @@ class Pipeline:
         values = interpreter.run(method, {**self.loaded.constants, **checked(method, given)})
         return {name: np.array(as_array(values[name])) for name in method.outputs}
 
-    def _interpreter(self, random: np.random.Generator) -> Interpreter:
+    def _interpreter(self, random: Random) -> Interpreter:
         interpreter = Interpreter(self.loaded.engines, False, random, self._tokenize)
         interpreter.release = self._keep_only if self.loaded.is_lazy else None
         return interpreter
@@ -73,22 +72,28 @@ class Pipeline:
             self.loaded.engines[name].release()
 
 
-def as_case(method_number: int, seed: int, values: Sequence[Any]) -> list[np.ndarray]:
-    def array(value: Any) -> np.ndarray:
-        is_array = hasattr(value, "shape")
-        return np.asarray(value) if is_array else np.array([*json.dumps(value).encode()], np.uint8)
+def as_case(number: int, method: Method, seed: int, given: Values) -> list[np.ndarray]:
+    """A text is its bytes, and a choice is its place."""
 
-    return [np.array([method_number, seed]), *map(array, values)]
+    def array(argument: Argument) -> np.ndarray:
+        value = given[argument.name]
+        if argument.dtype == TEXT:
+            return np.array([*value.encode()], np.uint8)
+        return np.asarray(place_among(argument.choices, value) if argument.choices else value)
+
+    return [np.array([number, seed]), *map(array, method.arguments or ())]
+
+
+def _from_array(argument: Argument, array: np.ndarray) -> Any:
+    if argument.choices:
+        return argument.choices[int(array)]
+    return array.tobytes().decode() if argument.dtype == TEXT else array
 
 
 def tokenizing(assets: Mapping[str, bytes]) -> Callable[..., Any]:
     opened = cache(lambda name: Tokenizer(assets[name], {}))
 
-    def tokenize(text: str, stored: str) -> Any:
-        name, *settings = json.loads(stored)
-        return opened(name).batch_of_one(text, *settings)
-
-    return tokenize
+    return lambda text, name, settings: opened(name).batch_of_one(text, *json.loads(settings))
 
 
 def by_name(method: Method, args: Sequence[Any], named: Mapping[str, Any]) -> Values:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .errors import UsageError
+from .noise import Random
 
 Ids = int | Sequence[int] | None
 
@@ -61,11 +62,11 @@ class Settings:
         return _listed(self.eos_token_id)
 
 
-def pick(scores: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
+def pick(scores: np.ndarray, settings: Settings, random: Random) -> int:
     if not settings.do_sample:
         return int(scores.argmax())
     tokens, chances = candidates(scores, settings)
-    return int(tokens[random.choice(chances.size, p=chances)])
+    return int(tokens[np.searchsorted(chances.cumsum()[:-1], random.uniform(1)[0], "right")])
 
 
 def scores_of(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-FORWARD, GENERATE = "forward", "generate"  # the names of methods
+FORWARD, GENERATE, LOG_MEL = "forward", "generate", "log_mel"  # the names of methods
 TOKENS_A_CALL = 128  # of a prompt, which bounds the memory that attention takes
 
 

@@ -4,6 +4,7 @@ ncnn computes only the blobs that it has not been given. So a shortcut extracts 
 feeds one that many layers would have made.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +25,33 @@ class Shortcut:
     gives: str
     constants: list[Any] = field(default_factory=list)
 
-    def take(self, extractor: Any) -> None:
-        given = [_extracted(extractor, blob) for blob in self.takes]
+    def take(self, extractor: Any, places: Mapping[str, int]) -> None:
+        """`places` has each blob's number."""
+        blobs = _Blobs(extractor, places)
+        given = [blobs.extracted(blob) for blob in self.takes]
         if self.kind == "experts":
-            made = _experts(extractor, given[0], given[1], self.constants)
+            made = _experts(blobs, given[0], given[1], self.constants)
         else:
-            made = _survivors(*given) if self.kind == "nms" else _places(*given, *self.constants)
-        _feed(extractor, self.gives, made)
+            made = _survivors(*given) if self.kind == "nms" else _places(given[0], *self.constants)
+        blobs.feed(self.gives, made)
+
+
+@dataclass(frozen=True)
+class _Blobs:
+    """Each array has ncnn's batch as its first axis."""
+
+    extractor: Any
+    places: Mapping[str, int]
+
+    def extracted(self, blob: str) -> np.ndarray:
+        status, mat = self.extractor.extract(self.places[blob])
+        if status or mat.empty():
+            raise PatcherError(f"ncnn could not compute the blob {blob} (status {status})")
+        return mat.numpy()[None] if mat.n == 1 else mat.numpy(batch_index=0)
+
+    def feed(self, blob: str, values: np.ndarray) -> None:
+        dense = np.ascontiguousarray(values, np.float32)
+        self.extractor.input(self.places[blob], ncnn.Mat(dense, batch_index=0).clone())
 
 
 def _places(rows: np.ndarray, count: int | None = None) -> np.ndarray:
@@ -87,31 +108,18 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return wide * high - a[4] - b[4] > 0
 
 
-def _experts(extractor: Any, x: np.ndarray, shares: np.ndarray, experts: list[Any]) -> np.ndarray:
+def _experts(blobs: _Blobs, x: np.ndarray, shares: np.ndarray, experts: list[Any]) -> np.ndarray:
     """Each expert, which is its inputs and its output, gets only the rows that have chosen it."""
     rows, shares = x.reshape(-1, x.shape[-1]), shares.reshape(-1, len(experts))
     total = np.zeros((len(rows), 1), np.float32)
     for number in np.flatnonzero(shares.any(0)).tolist() or [0]:
         *sources, result = experts[number]
-        chosen = np.flatnonzero(shares[:, number])
-        chosen = chosen if 0 < len(chosen) < len(rows) else slice(None)
+        places = np.flatnonzero(shares[:, number])
+        chosen: Any = places if 0 < len(places) < len(rows) else slice(None)
         for source in sources:
-            _feed(extractor, source, rows[None, chosen])
-        made = _extracted(extractor, result)
+            blobs.feed(source, rows[None, chosen])
+        made = blobs.extracted(result)
         if total.shape[1] != made.shape[-1]:
             total = np.zeros((len(rows), made.shape[-1]), np.float32)
         total[chosen] += made.reshape(-1, made.shape[-1]) * shares[chosen, number, None]
     return total.reshape(*x.shape[:-1], -1)
-
-
-def _extracted(extractor: Any, blob: str) -> np.ndarray:
-    """With ncnn's batch as its first axis."""
-    status, mat = extractor.extract(blob)
-    if status or mat.empty():
-        raise PatcherError(f"ncnn could not compute the blob {blob} (status {status})")
-    return mat.numpy()[None] if mat.n == 1 else mat.numpy(batch_index=0)
-
-
-def _feed(extractor: Any, blob: str, values: np.ndarray) -> None:
-    dense = np.ascontiguousarray(values, np.float32)
-    extractor.input(blob, ncnn.Mat(dense, batch_index=0).clone())

@@ -39,6 +39,13 @@ class Stored:
             self._check(name, np.memmap(path, mode="r") if path.stat().st_size else b"")
         return path
 
+    def checked(self, name: str) -> Path:
+        """Of any file."""
+        if not name.endswith((".param", ".json")):
+            return self.checked_path(name)
+        self.text(name)
+        return self.path_of(name)
+
     def constants(self) -> dict[str, np.ndarray]:
         if not (places := self.manifest.constants):
             return {}

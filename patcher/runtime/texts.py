@@ -10,6 +10,7 @@ import numpy as np
 
 from .caches import Cache
 from .manifest import ATTACHED, FED_BY_TEXT, LENGTH, MARKS, POSITIONS, Blob
+from .noise import Random
 from .prompts import Prompt
 from .sampling import Settings, log_chances, pick, scores_of
 
@@ -96,7 +97,7 @@ class Request:
     end: int
     room: float
     settings: Settings
-    random: np.random.Generator
+    random: Random
     source: Sequence[int] = ()  # the ids that the model reads first, which may be its encoder's
     languages: Sequence[int] = ()
     adjust: Callable[[np.ndarray, Sequence[int]], None] | None = None  # scores, after new tokens

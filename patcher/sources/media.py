@@ -15,6 +15,7 @@ from torch import Tensor
 from patcher.errors import UsageError, summarize
 from patcher.runtime.audio import read_sound
 from patcher.runtime.pictures import Picture
+from patcher.runtime.tokenizer import Tokenizer
 from patcher.runtime.views import Unreadable, open_picture
 from patcher.sources.inputshape import InputShape
 from patcher.sources.picture_fit import fitted_picture
@@ -91,6 +92,25 @@ class Media:
                 name, [height, width], lambda x: prepare(Image.fromarray(x)).numpy()
             )
         return found if found and len(found.mean) == channels else None
+
+    def described_sound(self) -> dict[str, Any] | None:
+        """For a model that takes the samples themselves."""
+        with suppress(UsageError, AttributeError):
+            if [*self.example][:1] == ["input_values"] and self.example["input_values"].ndim == 2:
+                features = self._features
+                return {"rate": features.sampling_rate, "is_normalized": features.do_normalize}
+        return None
+
+    def described_text(self, path: Path) -> dict[str, Any] | None:
+        """It writes the model's tokenizer, if that gives transformers' ids by itself."""
+        with suppress(Exception):  # it has none, or none that works here
+            own, probe = self.from_hub("AutoTokenizer"), "A sample, with 2 commas and Größe"
+            wanted = own(probe).input_ids
+            path.write_text(own.backend_tokenizer.to_str(), encoding="utf-8")
+            has_words = own.decode(wanted, skip_special_tokens=True).strip()
+            if has_words and Tokenizer(path, {}).prompt(probe) == wanted:
+                return {"pad_id": own.pad_token_id or 0}
+        return None
 
     @property
     def _is_from_hub(self) -> bool:

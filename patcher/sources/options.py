@@ -98,7 +98,7 @@ def _option(kind: Kind, metavar: str, text: str, default: Any = None, short: str
 class Options:
     output: Path | None = _option(_PATH, "DIR", "By default, beside the model file.", short="-o")
     onnx: bool = _option(_SWITCH, "", "Also write the patched model as ONNX.", False)
-    cpp: bool = _option(_SWITCH, "", "Also write a C++ header and a program.", False)
+    cpp: bool = _option(_SWITCH, "", "Also write the C++ runtime, a header and a program.", False)
     task: str | None = _option(_TEXT, "generate|pipeline", "A model with a cache, or any function.")
     choices: Mapping[str, list[Any]] = _option(_CHOICES, "ARG=A,B", "Such as steps=4,8,32.", {})
     generation: Mapping[str, Any] = _option(_SETTINGS, "KEY=VALUE", "Such as num_beams=1.", {})

@@ -1,13 +1,14 @@
 """The targets that run ncnn's own files."""
 
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
 from patcher.devices.emulator import SETUP_COMMAND
+from patcher.devices.remote import remote_devices
 from patcher.devices.vulkan import vulkan_devices
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
@@ -21,11 +22,10 @@ class NcnnTarget(Target, ABC):
     advice: ClassVar[str] = ""
 
     @abstractmethod
-    def find_devices(self) -> list[Device]: ...
+    def find_devices(self, sessions: ExitStack) -> list[Device]: ...
 
-    @cached_property
-    def devices(self) -> list[Device]:
-        return [replace(device, target=self.name) for device in self.find_devices()]
+    def connect(self, sessions: ExitStack) -> None:
+        self.devices = [replace(device, target=self.name) for device in self.find_devices(sessions)]
 
     def absence(self) -> Report:
         message = f"{self.lack}, so nothing ran for {self.name}"
@@ -37,12 +37,17 @@ class Arm(NcnnTarget):
     is_this_machine = IS_ARM
     lack, advice = "no ARM emulator is set up", f"run `{SETUP_COMMAND}` once"
 
-    def find_devices(self) -> list[Device]:
-        return arm_devices(self.here)
+    def find_devices(self, sessions: ExitStack) -> list[Device]:
+        return arm_devices(self.here, sessions)
+
+
+class Remote(NcnnTarget):
+    def find_devices(self, sessions: ExitStack) -> list[Device]:
+        return remote_devices(self.name, self.here, sessions)
 
 
 class Vulkan(NcnnTarget):
     lack = "there is no Vulkan device here"
 
-    def find_devices(self) -> list[Device]:
+    def find_devices(self, sessions: ExitStack) -> list[Device]:
         return vulkan_devices(self.here)

@@ -1,5 +1,6 @@
 """The devices that a model can be checked against. Their limits are data, in profiles.toml."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -25,10 +26,11 @@ def find_targets(
     """A change applies to each target that has the limit."""
     targets = []
     for name in dict.fromkeys(names):
-        if name not in target_names():
+        is_remote = re.match(r"ssh:|adb(:|\+|$)", str(name))
+        if not is_remote and name not in target_names():
             hint = nearest_hint(str(name), target_names(), always=True)
             raise UsageError(f"there is no target {name!r}{hint}")
-        limits = _flat(name)
+        limits = _flat("_remote" if is_remote else name)
         settings = {key: limits.pop(key) for key in ("runs_here", "repeat") if key in limits}
         targets.append(Profile(name, limits.pop("class"), limits, **settings))
     for written, value in (changes or {}).items():

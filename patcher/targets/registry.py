@@ -1,6 +1,7 @@
 """The targets of one run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
@@ -27,6 +28,13 @@ class Targets:
         classes = ((resolve_name(f"{__package__}.{x.checked_by}"), x) for x in profiles)
         made = (kind(x, options.tolerances, Device(options.timeout)) for kind, x in classes)
         return Targets([x for x in made if x.name in options.target or x.is_this_machine])
+
+    @contextmanager
+    def connected(self) -> Iterator["Targets"]:
+        with ExitStack() as sessions:
+            for target in self.each:
+                target.connect(sessions)
+            yield self
 
     @property
     def devices(self) -> list[Device]:

@@ -1,6 +1,7 @@
 """What the pipeline asks of every target."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -37,11 +38,10 @@ class Target:
     def __init__(self, profile: Profile, tolerances: Tolerances, here: Device) -> None:
         self.name, self.limits, self.repeat = profile.name, profile.limits, profile.repeat
         self.tolerances, self.here = tolerances, here
+        self.devices: Sequence[Device] = ()  # the precision is chosen for these, and proved on them
 
-    @property
-    def devices(self) -> Sequence[Device]:
-        """The precision is chosen for these, and the proof runs on them."""
-        return ()
+    def connect(self, sessions: ExitStack) -> None:
+        """Finds the devices, which can be used until `sessions` is closed."""
 
     def check_model(self, model: ModelForms) -> Report:
         """Needs no ncnn files."""

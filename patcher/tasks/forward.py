@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from patcher.bundle.bundle import Bundle, Graph
+from patcher.bundle.destinations import Destinations, with_files
 from patcher.errors import ExportError, PatcherError
 from patcher.interface.preparing import GUESSED
 from patcher.precision.quantize.choosing import FloatGraph
@@ -36,9 +38,7 @@ class Forward(Plan):
         self, subject: Subject, options: Options, scratch: Path, may_cut: bool = True
     ) -> None:
         super().__init__(subject, options, scratch)
-        needs_one = (
-            options.state or options.cpp or options.max_count or options.onnx or subject.is_exported
-        )
+        needs_one = options.state or options.max_count or options.onnx or subject.is_exported
         self._may_cut = may_cut and not (needs_one or options.has_own_paths)
 
     def parts(self) -> list[Part]:
@@ -55,7 +55,22 @@ class Forward(Plan):
         return padded
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:
-        return Bundle(graphs, graphs[0].ports.as_method)
+        assets = {"tokenizer": self._tokenizer} if self._text else {}
+        return Bundle(graphs, graphs[0].ports.as_method, assets)
+
+    @cached_property
+    def _text(self) -> dict[str, Any] | None:
+        """It writes the tokenizer of a model that came with one."""
+        if "input_ids" not in self.subject.names:
+            return None
+        return self.subject.media.described_text(self._tokenizer)
+
+    @property
+    def _tokenizer(self) -> Path:
+        return self.scratch / "model.tokenizer.json"
+
+    def destinations(self, given: Destinations) -> Destinations:
+        return with_files(given, {"tokenizer": ".tokenizer.json"}, ()) if self._text else given
 
     def cases(self, of_first_part: Callable[[], Cases]) -> Cases:
         return of_first_part()
@@ -78,7 +93,11 @@ class Forward(Plan):
 
     def described(self) -> dict[str, Any]:
         subject = self.subject
-        return {"picture": subject.media.described_picture(), "labels": labels_of(subject.root)}
+        media = {
+            "picture": subject.media.described_picture(),
+            "sound": subject.media.described_sound(),
+        }
+        return media | {"text": self._text, "labels": labels_of(subject.root)}
 
 
 def _may_be_about_counts(finding: Finding) -> bool:

@@ -30,6 +30,8 @@ def destinations_for(
         raise UsageError(
             f"task={options.task} writes only ncnn's files, and takes no {min(unusual)}"
         )
+    if options.cpp and not (stem.name.isprintable() and {*stem.name}.isdisjoint('"\\')):
+        raise UsageError(f"C++ cannot include a file that is named after {stem.name!r}")
     further = {**onnx, **task.further_files, **(CPP_FILES if options.cpp else {})}
     files = plan_files(stem, further, given, keep)
     return {k: x for k, x in files.items() if task.has_side_files or k not in ("ncnnpy", "ptpath")}

@@ -40,6 +40,17 @@ def child_limits() -> Callable[[], None] | None:
     return apply
 
 
+def peak_memory() -> int:
+    """In bytes, of this process. It is 0 on Windows."""
+    if sys.platform == "win32":
+        return 0
+    if sys.platform == "linux":  # there `ru_maxrss` starts at the parent's
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def reserve(file: BinaryIO, size: int) -> None:
     file.truncate(size)
     if hasattr(os, "posix_fallocate"):

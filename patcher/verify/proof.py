@@ -98,5 +98,6 @@ def target_results(evidence: Iterable[Evidence]) -> Report:
     def line(each: Evidence) -> str:
         return f"{each.verdict.summary} on {each.requirement.device.name}"
 
-    groups = groupby((x for x in evidence if x.requirement.device.target), heading)
+    shown = (x for x in evidence if x.requirement.device.target and x.verdict.summary)
+    groups = groupby(shown, heading)
     return Report(targets=[TargetResult(*key, ", ".join(map(line, x))) for key, x in groups])

@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import judge
@@ -21,9 +22,9 @@ from score import draw
 
 import patcher
 from patcher.bundle.files import Files
+from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
-from patcher.devices.emulator import emulated_python
-from patcher.toolchain.process import this_python
+from patcher.devices.emulator import emulator
 from patcher.toolchain.systems import IS_ARM
 
 
@@ -35,8 +36,9 @@ def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
         model, folder / "m.pt", draw(case.inputs, 1), second
     ).report.precision
     inputs = draw(case.inputs, 2)
-    arm = Device(3600, "ARM", 1, None, emulated_python() or this_python())
-    (outputs,) = arm.run(Files(folder / "m.patcher.json"), [[x.numpy() for x in inputs]])
+    with ExitStack() as sessions:
+        (arm,) = arm_devices(Device(3600, threads=1), sessions)
+        (outputs,) = arm.run(Files(folder / "m.patcher.json"), [[x.numpy() for x in inputs]])
     pairs = zip(judge.reference(model, inputs), outputs, strict=False)
     gaps = [
         np.abs(got.reshape(want.shape) - np.asarray(want)).max() / np.abs(np.asarray(want)).max()
@@ -47,7 +49,7 @@ def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if not (emulated_python() or IS_ARM):
+    if not (emulator() or IS_ARM):
         sys.exit("run `pnnx-patcher setup-arm` first")
     sys.path.append(str(Path(sys.argv[1]).parent))
     measured = []

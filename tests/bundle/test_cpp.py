@@ -1,6 +1,5 @@
 """The header of `cpp=True`, compiled against stock ncnn and compared with the Python loader."""
 
-import os
 import subprocess
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import timm
 import torch
 import transformers as T
+from cpp_runs import ENVIRONMENT, STRICT
 from generators import lively, llama
 from PIL import Image
 from torch import nn
@@ -19,7 +19,6 @@ from patcher.bundle.cpp.syntax import identifiers
 
 pytestmark = pytest.mark.cpp
 
-STRICT = "-std=c++11 -Wall -Wextra -Werror -fno-exceptions -fno-rtti -fsanitize=address"
 DRIVER = """
 #include <fstream>
 #include <iostream>
@@ -47,13 +46,12 @@ def run(ncnn_dir, tmp_path):
         folder = tmp_path / "m_cpp"
         if body:
             (folder / "main.cpp").write_text(DRIVER.replace("BODY", body))
-        options = f"-Dncnn_DIR={ncnn_dir}", f"-DCMAKE_CXX_FLAGS={STRICT}"
+        options = f"-Dncnn_DIR={ncnn_dir}", f"-DCMAKE_CXX_FLAGS={STRICT}", "-DCMAKE_BUILD_TYPE=None"
         subprocess.run(["cmake", "-B", "build", *options], cwd=folder, check=True)
         subprocess.run(["cmake", "--build", "build"], cwd=folder, check=True)
         command = [folder / "build" / "example", ".", *map(str, arguments)]
-        environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}  # which needs ptrace
         return subprocess.check_output(
-            command, cwd=tmp_path, env=environment, text=True
+            command, cwd=tmp_path, env=ENVIRONMENT, text=True
         ).splitlines()
 
     return build_and_run
@@ -232,13 +230,6 @@ def test_a_generator(make, exported, run):
     assert penalised == answer(max_new_tokens=12, repetition_penalty=1.6, no_repeat_ngram_size=2)
     assert a == b != c
     assert "within [0, 95]" in complaint
-
-
-def test_an_older_ncnn_is_refused(exported, run, tmp_path):
-    exported(nn.Linear(16, 8), torch.randn(1, 16), quantize="int8")
-    header = tmp_path / "m_ncnn.h"
-    header.write_text(header.read_text().replace("ncnn = 20261020", "ncnn = 29991231"))
-    assert "needs ncnn 29991231 or later" in run("FAILS(model.load());")[0]
 
 
 def test_stems_that_are_not_latin_get_namespaces_of_their_own():

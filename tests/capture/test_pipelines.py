@@ -178,7 +178,7 @@ def test_noise_that_the_pipeline_seeds_itself_is_a_constant():
         (net, None, {}, "needs example inputs"),
         ({"a": net}, (randn(8),), {}, "must be a dict too"),
         (lambda a, b: a, (0, 0), {"choices": {"a": range(9), "b": range(9)}}, "81 combinations"),
-        (net, (randn(8),), {"cpp": True}, "does not take `cpp`"),
+        (net, (randn(8),), {"max_count": 3}, "does not take `max_count`"),
     ],
 )
 def test_bad_arguments_are_named(function, inputs, options, words):

@@ -73,7 +73,7 @@ def test_more_than_the_bound_is_refused_by_the_loader(exported):
 
 
 def test_in_one_graph_an_operator_that_would_mix_in_the_padding_is_refused(refused):
-    (finding,) = refused(lambda x: x[x > 0].roll(1, 0), torch.randn(9), cpp=True)
+    (finding,) = refused(lambda x: x[x > 0].roll(1, 0), torch.randn(9), max_count=9)
     assert (finding.code, finding.message.split()[0]) == ("unsupported-op", "aten.roll")
 
 

@@ -5,16 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from arm_runs import is_right, needs_emulator, on_arm
+from arm_runs import arm_device, is_right, needs_emulator, on_arm
 from kernel_sweep.cases import Case, all_cases
-from kernel_sweep.comparing import differences, emulated
+from kernel_sweep.comparing import differences
 from kernel_sweep.main import unexplained
 from torch import nn
 
 import patcher
 from patcher.net.layers import read_layers
 
-ARM = emulated("cortex-a76")
+
+@pytest.fixture
+def arm():
+    with arm_device() as device:
+        yield device
 
 
 def depthwise(width):
@@ -28,8 +32,8 @@ def strided():
 
 
 @needs_emulator
-def test_the_strided_depthwise_kernel_is_wrong_at_half_of_the_widths():
-    wrong = differences([*map(depthwise, range(1, 9))], ARM, ["fp32", "fp16"])
+def test_the_strided_depthwise_kernel_is_wrong_at_half_of_the_widths(arm):
+    wrong = differences([*map(depthwise, range(1, 9))], arm, ["fp32", "fp16"])
     assert [(x.shapes[0][-1] // 2, precision) for x, precision, _ in wrong] == [
         (width, "fp16") for width in (2, 3, 6, 7)
     ]
@@ -79,12 +83,12 @@ def test_a_trace_avoids_it_and_stock_files_are_refused(stock, cli):
 
 
 @needs_emulator
-def test_a_grouped_int8_convolution_is_wrong_with_8_outputs_in_a_group():
+def test_a_grouped_int8_convolution_is_wrong_with_8_outputs_in_a_group(arm):
     def grouped(outputs):
         settings = {0: 2 * outputs, 1: 3, 4: 1, 5: 1, 6: 72 * outputs, 7: 2}
         return Case("ConvolutionDepthWise", settings, [(8, 4, 5)], form="int8")
 
-    wrong = differences([grouped(4), grouped(8)], ARM, ["fp16"])
+    wrong = differences([grouped(4), grouped(8)], arm, ["fp16"])
     assert [case.settings[0] for case, _, _ in wrong] == [16]
 
 
@@ -99,7 +103,7 @@ def test_such_a_convolution_is_not_quantised(tmp_path):
 
 @needs_emulator
 @pytest.mark.slow
-def test_a_slice_of_the_sweep_finds_no_other_fault():
+def test_a_slice_of_the_sweep_finds_no_other_fault(arm):
     known = Counter()
-    assert unexplained(all_cases()[::11], ARM, known) == []
+    assert unexplained(all_cases()[::11], arm, known) == []
     assert len(known) == 2

@@ -19,7 +19,7 @@ def kinds_in(loaded):
 
 def without_shortcuts(folder):
     stored = json.loads((path := folder / "m.patcher.json").read_text())
-    del stored["shortcuts"]
+    del stored["shortcuts"], stored["digest"]
     path.write_text(json.dumps(stored))
     return patcher.load(folder / "m")
 

@@ -1,40 +1,15 @@
 """The manifest's picture, in Python and in C++, is what the model's own preprocessing makes."""
 
-import ctypes
-import subprocess
-from importlib.resources import files
-from types import SimpleNamespace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import timm
 import transformers as T
+from cpp_runs import raw_picture
 from PIL import Image
 
-from patcher.bundle.cpp.header import picture_function
 from patcher.sources.picture_fit import fitted_picture
-
-FRAME = """
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <vector>
-namespace patcher {
-typedef std::vector<int> Shape;
-template <class T> struct Array {
-    std::vector<T> values;
-    Array() {}
-    explicit Array(const Shape& shape) : values(shape[0] * shape[1] * shape[2]) {}
-};
-namespace detail { typedef Array<float> Floats; }
-}
-%s
-%s
-extern "C" void run(const unsigned char* pixels, int width, int height, float* out) {
-    const auto made = picture(pixels, width, height);
-    std::copy(made.values.begin(), made.values.end(), out);
-}
-"""
 
 
 def square(side):
@@ -92,17 +67,12 @@ def test_the_picture_is_the_librarys(kind):
 
 @pytest.mark.cpp
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_header_prepares_it_as_python_does(kind, tmp_path):
+def test_cpp_prepares_it_as_python_does(kind, cpp, tmp_path):
     picture = fitted(KINDS[kind]())
-    manifest = SimpleNamespace(inputs=[SimpleNamespace(name="x", shape=[3, *picture.size])])
-    shared = files("patcher.runtime.cpp").joinpath("picture.h").read_text()
-    (tmp_path / "p.cpp").write_text(FRAME % (shared, picture_function(picture, manifest)))
-    subprocess.run(["g++", "-shared", "-fPIC", "p.cpp", "-o", "p.so"], cwd=tmp_path, check=True)
     for pixels in photograph(640, 480), photograph(21, 37):
-        found = np.zeros((3, *picture.size), "f")
-        source, result = (ctypes.c_void_p(x.ctypes.data) for x in (pixels, found))
-        ctypes.CDLL(str(tmp_path / "p.so")).run(source, *pixels.shape[1::-1], result)
-        np.testing.assert_allclose(found, picture.prepared(pixels), atol=1e-3 / min(picture.std))
+        job = {"wanted": asdict(picture), "picture": raw_picture(tmp_path / "pixels", pixels)}
+        wanted = picture.prepared(pixels).ravel()
+        np.testing.assert_allclose(cpp.jobs([job])[0], wanted, atol=1e-3 / min(picture.std))
 
 
 def test_preprocessing_that_no_description_fits_gives_none():

@@ -23,6 +23,7 @@ from generators import (
 
 import patcher
 from patcher.net.layers import read_layers
+from patcher.runtime.noise import Random
 from patcher.runtime.sampling import Settings, pick
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -141,7 +142,7 @@ def test_what_cannot_generate_is_refused(cli):
 
 
 def test_the_chances_of_a_sample_are_transformers():
-    logits, random = np.log([0.05, 0.4, 0.1, 0.25, 0.2], dtype=np.float32), np.random.default_rng(0)
+    logits, random = np.log([0.05, 0.4, 0.1, 0.25, 0.2], dtype=np.float32), Random(0)
     scores = torch.from_numpy(logits)[None]
     for warper in (T.TemperatureLogitsWarper(2.0), T.TopKLogitsWarper(4), T.TopPLogitsWarper(0.7)):
         scores = warper(None, scores)

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_runs import EMULATOR, needs_arm
+from arm_runs import arm_device, needs_arm
 from torch import nn, randn
 
 import patcher
 from patcher.bundle.files import Files
-from patcher.devices.device import Device
-from patcher.runtime.pipelines import as_case
-from patcher.toolchain.process import this_python
 
 torch.manual_seed(0)
 WINDOW = torch.hann_window(256)
@@ -110,12 +107,11 @@ def test_at_real_sizes_here_and_on_arm(name, tmp_path):
     patcher.export(function, tmp_path / "m.pt", *map(inputs, examples))
     loaded, trials = patcher.load(tmp_path / "m"), [*map(inputs, sizes)]
     assert (tmp_path / "m.ncnn.param").exists() == (name in ONE_GRAPH)
-    cases = [[x.numpy() for x in given] for given in trials]
-    cases = cases if name in ONE_GRAPH else [as_case(0, 0, x) for x in cases]
-    arm = Device(120, "ARM", 1, None, EMULATOR or this_python())
-    for given, on_arm in zip(
-        trials, arm.run(Files(tmp_path / "m.patcher.json"), cases), strict=True
-    ):
+    header = [np.zeros(2, int)] * loaded.manifest.is_pipeline  # the method and the seed
+    with arm_device() as arm:
+        cases = [[*header, *(x.numpy() for x in given)] for given in trials]
+        answers = arm.run(Files(tmp_path / "m.patcher.json"), cases)
+    for given, on_arm in zip(trials, answers, strict=True):
         wanted = function(*given)
         for results in (loaded(*given).values(), on_arm):
             for got, want in zip(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as T
+from cpp_runs import raw_picture
 from generators import exported
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -74,7 +75,8 @@ def with_one_size():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [with_patches, with_tiles, with_one_size])
-def test_a_conversation_about_pictures(make, tmp_path):
+@pytest.mark.cpp
+def test_a_conversation_about_pictures(make, cpp, tmp_path):
     torch.manual_seed(0)
     model, processor = make()
     for part in model, processor:
@@ -87,7 +89,7 @@ def test_a_conversation_about_pictures(make, tmp_path):
 
     wide, tall = (Image.fromarray(photograph(shape)) for shape in ((70, 190), (250, 160)))
     wide.save(tmp_path / "wide.png")
-    chat, history, replies = loaded.chat(**GREEDY), [], []
+    chat, history, replies, turns = loaded.chat(**GREEDY), [], [], []
     for text, pictures in ("w8 w9", [wide]), ("w10", []), ("w11", [tall, wide]):
         parts = [*({"type": "image", "image": x} for x in pictures), {"type": "text", "text": text}]
         history.append({"role": "user", "content": parts})
@@ -99,6 +101,9 @@ def test_a_conversation_about_pictures(make, tmp_path):
         assert replies[-1] == processor.decode(ids, skip_special_tokens=True)
         assert pictures or chat.tokens_read < 12
         history.append({"role": "assistant", "content": [{"type": "text", "text": replies[-1]}]})
+        shown = [raw_picture(tmp_path / f"{x.width}.raw", x) for x in pictures]
+        turns.append({"text": text, "pictures": shown, **GREEDY})
+    assert [said["text"] for said in cpp.talk(tmp_path / "m", *turns)] == replies
 
     program = "import sys; sys.modules['torch'] = None; from patcher.cli.main import main; main()"
     words = "generate", tmp_path / "m", "w8 w9", "--image", tmp_path / "wide.png"

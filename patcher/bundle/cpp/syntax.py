@@ -1,9 +1,8 @@
-"""Names, text and formulas from a model, as C++ that means just that."""
+"""Names and text from a model, as C++ that means just that."""
 
-import ast
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 # Keywords, and the macros of common systems that are in lower case.
 _TAKEN = frozenset(re.findall(r"\w+", """
@@ -17,16 +16,6 @@ _TAKEN = frozenset(re.findall(r"\w+", """
     struct switch template this thread_local throw true try typedef typeid typename typeof uint8_t
     union unix unsigned using virtual void volatile wchar_t while xor xor_eq
 """))  # fmt: skip
-_OPERATORS: dict[type, str] = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.USub: "-", ast.Not: "!",
-    ast.And: "&&", ast.Or: "||", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=",
-    ast.Gt: ">", ast.GtE: ">=",
-}  # fmt: skip
-_FUNCTIONS: dict[object, str] = {
-    ast.FloorDiv: "floor_div", ast.Mod: "modulo", ast.Pow: "std::pow", "abs": "std::fabs",
-    "float": "double", "round": "std::nearbyint", "math.ceil": "std::ceil",
-    "math.floor": "std::floor", "math.sqrt": "std::sqrt", "math.trunc": "std::trunc",
-}  # fmt: skip
 
 
 def identifiers(names: Iterable[str]) -> list[str]:
@@ -56,33 +45,3 @@ def commented(text: str) -> str:
 
 def braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
-
-
-def expression(formula: int | str, sizes: Sequence[str]) -> str:
-    """In doubles, with the dynamic sizes as `s[0]` and so on."""
-
-    def operand(node: ast.AST) -> str:
-        is_bare = isinstance(node, ast.Constant | ast.Name | ast.Call)
-        return text(node) if is_bare else f"({text(node)})"
-
-    def text(node: ast.AST) -> str:
-        match node:
-            case ast.Constant(int(number) | float(number)):
-                return repr(float(number))
-            case ast.Name(name):
-                return f"s[{sizes.index(name)}]"
-            case ast.UnaryOp(op, term):
-                return _OPERATORS[type(op)] + operand(term)
-            case ast.BinOp(left, op, right) if type(op) in _FUNCTIONS:
-                return f"{_FUNCTIONS[type(op)]}({text(left)}, {text(right)})"
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return f"{operand(left)} {_OPERATORS[type(op)]} {operand(right)}"
-            case ast.BoolOp(op, terms):
-                return f" {_OPERATORS[type(op)]} ".join(map(operand, terms))
-            case ast.Call(ast.Name("min" | "max" as name), arguments):
-                return f"(std::{name}<double>)({braced(map(text, arguments))})"
-            case ast.Call(function, arguments):
-                return f"{_FUNCTIONS[ast.unparse(function)]}({', '.join(map(text, arguments))})"
-        raise ValueError(f"the formula {formula!r} has no form in C++")
-
-    return str(formula) if isinstance(formula, int) else text(ast.parse(formula, mode="eval").body)

@@ -5,12 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from patcher.capture.noise import Drawing
-from patcher.runtime.host import draw
+from patcher.runtime.noise import Random
 
 _UNSEEDED = 0x5EED_0BAD_5EED  # a generator that has another seed at a draw got it from the model
 
@@ -38,8 +37,8 @@ class Seeded:
     inputs = outputs = ()
 
     def stream(self) -> Callable[[str, Sequence[int]], Tensor]:
-        random = np.random.default_rng(self.seed)
-        return lambda *asked: torch.from_numpy(draw(random, *asked))
+        random = Random(self.seed)
+        return lambda *asked: torch.from_numpy(random.draw(*asked))
 
     @contextmanager
     def around_call(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:

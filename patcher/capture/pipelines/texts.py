@@ -60,12 +60,12 @@ def recording_tokenizers(recorder: PipelineRecorder, assets: dict[str, str]) -> 
             return result
         stored = json.dumps(json.loads(own.to_str()) | {"truncation": None, "padding": None})
         name = assets.setdefault(stored, f"tokenizer{len(assets) + 1 if assets else ''}")
-        settings = name, kwargs.get("add_special_tokens", True), own.truncation, own.padding
+        settings = kwargs.get("add_special_tokens", True), own.truncation, own.padding
         is_padded = own.padding and own.padding["length"] and own.truncation
         length = ids.shape[1] if is_padded else recorder.new_count(ids.shape[1], "a text's length")
         example = [result.get(key, torch.zeros_like(ids)) for key in _KEYS]
         types = [TensorType((1, length), torch.int64)] * len(_KEYS)
-        tokenize = HostCall("tokenize", (json.dumps(settings),), example)
+        tokenize = HostCall("tokenize", (name, json.dumps(settings)), example)
         made = recorder.made_by_host(tokenize, [text.node], types)
         if not is_padded:
             recorder.define([length], "size", made[0], 1)

@@ -1,31 +1,19 @@
-"""A generator's tokenizer and feature settings. Each is compared with transformers' on probes."""
+"""A generator's tokenizer, which is compared with transformers' on probes."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from patcher.bundle.probes import CONVERSATION, TEXTS
 from patcher.errors import PatcherError, summarize
 from patcher.report.findings import Finding
-from patcher.runtime.audio import LogMel
 from patcher.runtime.chat import as_parts
 from patcher.runtime.tokenizer import Tokenizer
 from patcher.runtime.views import Views
 from patcher.sources.media import hub_part
 from patcher.tasks.generate.media import Media
 from patcher.tasks.generate.processor import PROBES, probe_picture, with_single_tokens
-
-_TEXTS = (
-    "A sample, with 2 commas",
-    " It 's odd , is n't it ?  Two  spaces,\ta tab\nand 1,234.5 lines.\n",
-    "Größe, naïve, 東京 and \N{GRINNING FACE}",
-)
-_CONVERSATION = [
-    {"role": role, "content": text}
-    for role, text in zip(("user", "assistant", "user"), _TEXTS, strict=True)
-]
-_FEATURE_TOLERANCE = 1e-3
 
 
 def save_tokenizer(model: Any, path: Path, media: Media) -> tuple[dict[str, Any], list[Finding]]:
@@ -34,7 +22,7 @@ def save_tokenizer(model: Any, path: Path, media: Media) -> tuple[dict[str, Any]
         return {"chat": {}}, []
     try:
         own = hub_part(model, "AutoTokenizer")
-        ids = [own(text).input_ids for text in _TEXTS]  # which also clears any stored padding
+        ids = [own(text).input_ids for text in TEXTS]  # which also clears any stored padding
         if own.decode(ids[0], skip_special_tokens=True).strip() == "":
             raise PatcherError("it has no vocabulary")
         chat = {"template": own.get_chat_template()} if own.chat_template else {}
@@ -66,7 +54,7 @@ def _decoding_of(own: Any, probes: list[list[int]]) -> dict[str, Any]:
 
 
 def _require_the_same(own: Any, ours: Tokenizer, probes: list[list[int]]) -> None:
-    for text, ids in zip(_TEXTS, probes, strict=True):
+    for text, ids in zip(TEXTS, probes, strict=True):
         if ours.prompt(text, use_template=False) != ids:
             raise PatcherError(f"by itself, it reads {text!r} otherwise than transformers does")
         if "".join(ours.pieces(ids)) != own.decode(ids, skip_special_tokens=True):
@@ -75,7 +63,7 @@ def _require_the_same(own: Any, ours: Tokenizer, probes: list[list[int]]) -> Non
 
 def _chat_of(processor: Any) -> dict[str, Any]:
     """Its messages are lists of parts. It adds the tokenizer's ends unless the template has."""
-    messages, chat = [as_parts(_CONVERSATION[0])], {"template": processor.chat_template, "parts": 1}
+    messages, chat = [as_parts(CONVERSATION[0])], {"template": processor.chat_template, "parts": 1}
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     is_bare = processor.tokenizer(text, add_special_tokens=False).input_ids
     return chat if _chat_ids(processor, messages) == is_bare else chat | {"adds_ends": 1}
@@ -90,47 +78,16 @@ def _chat_ids(own: Any, messages: list[Any]) -> list[int]:
 
 def _require_the_same_chat(own: Any, ours: Tokenizer, media: Media | None) -> None:
     problem = "its chat template gives other ids than it does in transformers"
-    for messages in _CONVERSATION[:1], _CONVERSATION:
+    for messages in CONVERSATION[:1], CONVERSATION:
         messages = [*map(as_parts, messages)] if media else messages
         if ours.prompt(messages) != _chat_ids(own, messages):
             raise PatcherError(problem)
     for medium in (x.tower.medium for x in (media.found if media else ()) if x.tower.medium.views):
         views, pictures = Views(**medium.views or {}), [*map(probe_picture, PROBES[:2])]
-        message = as_parts({**_CONVERSATION[0], "pictures": pictures})
+        message = as_parts({**CONVERSATION[0], "pictures": pictures})
         wording = [views.wording[views.of(x)[2]] for x in pictures]
         ids = ours.prompt([message], True, medium.placeholder, wording)
         for part, picture in zip(message["content"], pictures, strict=False):
             part["image"] = picture
         if ids != with_single_tokens(_chat_ids(own, [message]), medium.token):
             raise PatcherError(f"with pictures, {problem}")
-
-
-def save_features(model: Any, path: Path) -> list[Finding]:
-    """Writes `path` for a model that takes Whisper's log-mel features."""
-    from transformers import WhisperFeatureExtractor
-
-    if not (model.name_or_path and hasattr(model.config, "num_mel_bins")):
-        return []
-    try:
-        stored, _ = WhisperFeatureExtractor.get_feature_extractor_dict(
-            model.name_or_path, revision=getattr(model, "hub_revision", None)
-        )
-        if (kind := stored.get("feature_extractor_type")) != WhisperFeatureExtractor.__name__:
-            raise PatcherError(f"the loader has no {kind}")
-        path.write_bytes(_feature_settings(WhisperFeatureExtractor.from_dict(stored)))
-    except (OSError, PatcherError) as error:
-        message = "no feature settings were written, so the files take features and not sound"
-        return [Finding("no-tokenizer", message, "warning", why=summarize(error))]
-    return []
-
-
-def _feature_settings(own: Any) -> bytes:
-    keys = "sampling_rate", "n_fft", "hop_length", "n_samples"
-    settings = {key: getattr(own, key) for key in keys}
-    content = json.dumps({**settings, "mel_filters": np.asarray(own.mel_filters).T.tolist()})
-    sound = np.random.default_rng(0).normal(0, 0.1, own.n_samples // 3).astype(np.float32)
-    ours = LogMel(content.encode()).of(sound)
-    wanted = own(sound, sampling_rate=own.sampling_rate, return_tensors="np").input_features
-    if ours.shape != wanted.shape or np.abs(ours - wanted).max() > _FEATURE_TOLERANCE:
-        raise PatcherError("the loader's features differ from those of the model's extractor")
-    return content.encode()

@@ -13,6 +13,7 @@ from patcher.runtime.generation import Generator
 from patcher.runtime.interpreter import Sizes, Values
 from patcher.runtime.manifest import Blob, Manifest, Ports
 from patcher.runtime.model import Loaded
+from patcher.runtime.noise import Random
 from patcher.runtime.prompts import Prompt
 from patcher.runtime.schedule import GENERATE
 from patcher.runtime.texts import Chosen, Request
@@ -59,7 +60,7 @@ class InTorch(Generator):
         graphs = [engine.ports for engine in engines.values()]
         methods = {GENERATE: method_of(graphs[0], graphs[1] if source else None)}
         manifest = Manifest(graphs, methods, generation=described)
-        super().__init__(Loaded(manifest, engines, {}, np.random.default_rng(0), {}, False))
+        super().__init__(Loaded(manifest, engines, {}, Random(0), {}, False))
         self._towers = {tower.kind: tower for tower in towers}
         self.chosen_from: list[np.ndarray] = []  # the scores at each step
 

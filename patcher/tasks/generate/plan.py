@@ -11,7 +11,7 @@ from patcher.errors import ExportError, UsageError
 from patcher.precision.quantize.goals import Calibrated
 from patcher.report.progress import step
 from patcher.report.summary import Report
-from patcher.runtime.schedule import GENERATE
+from patcher.runtime.schedule import FORWARD, GENERATE, LOG_MEL
 from patcher.shapes.examples import Shapes, subject_for
 from patcher.sources.arguments import Call
 from patcher.sources.hubs import with_prompt
@@ -19,9 +19,10 @@ from patcher.sources.options import Options
 from patcher.sources.source import Source
 from patcher.sources.spec import Quantization
 from patcher.sources.subject import Subject
-from patcher.tasks.generate.assets import save_features, save_tokenizer
+from patcher.tasks.generate.assets import save_tokenizer
 from patcher.tasks.generate.calibrating import calibrated
 from patcher.tasks.generate.linking import context_in, method_of, with_cache
+from patcher.tasks.generate.log_mel import log_mel_of
 from patcher.tasks.generate.settings import context_of
 from patcher.tasks.generate.steps import DECODER, ENCODER
 from patcher.tasks.generate.task import Generating, Retreat
@@ -30,14 +31,13 @@ from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Cases, Converted, Part, Plan
 from patcher.verify.proof import Workspace
 
-_ASSETS = {"tokenizer": ".tokenizer.json", "features": ".features.json"}
-_ENCODER_FILES = {"encoderparam": "_encoder.ncnn.param", "encoderbin": "_encoder.ncnn.bin"}
+_FILES = {f"{x}{end}": f"_{x}.ncnn.{end}" for x in (ENCODER, LOG_MEL) for end in ("param", "bin")}
 
 
 class Generate(Plan):
     """The towers are a pipeline, with a method for each kind of attachment."""
 
-    further_files, has_side_files = _ENCODER_FILES | _ASSETS, False
+    further_files, has_side_files = _FILES | {"tokenizer": ".tokenizer.json"}, False
 
     def __init__(
         self, subject: Subject, options: Options, scratch: Path, retreat: Retreat | None = None
@@ -53,11 +53,12 @@ class Generate(Plan):
             except ExportError as error:
                 self._retreat = self._retreat.without(task.media.found[-1].tower.kind, error)
         self._task = task
-        paths = {key: scratch / f"model{suffix}" for key, suffix in _ASSETS.items()}
-        self._text, notes = save_tokenizer(task.model, paths["tokenizer"], task.media)
-        self.report = Report(task.findings + notes + save_features(task.model, paths["features"]))
+        path = scratch / "model.tokenizer.json"
+        self._text, notes = save_tokenizer(task.model, path, task.media)
+        self._log_mel, lacks = log_mel_of(task.model)
+        self.report = Report(task.findings + notes + lacks)
         self.report += self._towers.report if self._towers else Report()
-        self._assets = {key: path for key, path in paths.items() if path.exists()}
+        self._assets = {"tokenizer": path} if path.exists() else {}
 
     def _pipeline_of(self, task: Generating) -> Pipelines:
         entries = [
@@ -75,7 +76,8 @@ class Generate(Plan):
         return {**given, **self._towers.destinations(given)} if self._towers else given
 
     def parts(self) -> list[Part]:
-        return self._task.parts() + (self._towers.parts() if self._towers else [])
+        further = self._towers.parts() if self._towers else []
+        return self._task.parts() + further + ([self._log_mel.part()] if self._log_mel else [])
 
     def instead(self, error: ExportError, part: Part | None) -> Plan | None:
         """First with a plainer cache, and then without a kind of attachment."""
@@ -96,11 +98,16 @@ class Generate(Plan):
         graphs = written_with_tables_once([decoder, *others], self.scratch)
         encoder = graphs[1].ports if task.model.config.is_encoder_decoder else None
         towers = self._towers.link(graphs) if self._towers else Bundle(graphs, {})
+        methods = {GENERATE: method_of(graphs[0].ports, encoder), **towers.methods}
+        described = task.described | self._text | limits
+        if log_mel := self._log_mel:
+            methods[LOG_MEL] = graphs[-1].ports.as_method[FORWARD]
+            described["sound"] = {"rate": log_mel.rate, "window": log_mel.window}
         return replace(
             towers,
-            methods={GENERATE: method_of(graphs[0].ports, encoder), **towers.methods},
+            methods=methods,
             assets={**self._assets, **towers.assets},
-            generation=task.described | self._text | limits,
+            generation=described,
         )
 
     def cases(self, of_first_part: Callable[[], Cases]) -> Cases:
@@ -111,7 +118,7 @@ class Generate(Plan):
     def calibrated(
         self, parts: Sequence[Converted], wanted: Quantization, workspace: Workspace
     ) -> Calibrated:
-        """The towers stay in float."""
-        count = 1 if self._towers else len(parts)
+        """Only the decoder and the encoder are quantised."""
+        count = 1 + self._task.model.config.is_encoder_decoder
         found = calibrated(self._task, parts[:count], wanted, workspace)
         return replace(found, graphs=[*found.graphs, *[None] * (len(parts) - count)])

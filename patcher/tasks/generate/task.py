@@ -260,11 +260,13 @@ class Generating:
         # A model's own `generate`, such as Whisper's, adds only its prompt and its segments.
         result = GenerationMixin.generate(self.model, **inputs | (attached or {}))
         label = f"{steps} steps after a prompt of {prompt.shape[1]}"
-        if attached:
-            label += " with " + " and ".join(f"{x.tower.kind}s" for x in self.media.found)
-            source = {key: attached[key] for x in self.media.found for key in x.tower.medium.inputs}
+        others = [*source.values()]
+        for number, found in enumerate(self.media.found) if attached else ():
+            label += f" {'and' if number else 'with'} {found.tower.kind}s"
+            for piece in replace(found, examples=[attached or {}]).pieces():
+                others += [torch.tensor(number), *piece.values()]
         rest = result.sequences[:, prompt.shape[1] : -1]
-        return Trial(label, [prompt, rest, *source.values()], [torch.cat(result.logits).numpy()])
+        return Trial(label, [prompt, rest, *others], [torch.cat(result.logits).numpy()])
 
     def _example(self, earlier: int, new: int, encoded: Tensors, number: int) -> Tensors:
         """The decoder's arguments, with a cache that it has filled itself."""

@@ -69,7 +69,7 @@ def calibrated(
                 )
         return total
 
-    cases = (as_case(place, case.seed, [*case.values.values()]) for place, case in held_out)
+    cases = (as_case(place, methods[place], case.seed, case.values) for place, case in held_out)
     paths = stored(cases, workspace.folder)
     return Calibrated([*map(floats, parts)], paths, quality, findings, shares=_SHARES)
 

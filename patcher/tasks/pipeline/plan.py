@@ -20,6 +20,7 @@ from patcher.report.findings import Finding
 from patcher.report.summary import AppliedPatch, Report
 from patcher.runtime.manifest import CONSTANTS
 from patcher.runtime.pipelines import as_case, by_name
+from patcher.runtime.schedule import Method
 from patcher.shapes.examples import Shapes, subject_for
 from patcher.sources.arguments import Call
 from patcher.sources.options import Options
@@ -74,7 +75,7 @@ class Pipelines(Plan):
 
     @staticmethod
     def subject_of(source: Source, options: Options, shapes: Shapes, shapes2: Shapes) -> Subject:
-        for name in (x for x in ("state", "until", "cpp", "max_count") if getattr(options, x)):
+        for name in (x for x in ("state", "until", "max_count") if getattr(options, x)):
             raise UsageError(f"task=pipeline does not take `{name}`")
         if shapes or shapes2 or source.media_files:
             plain = subject_for(source, shapes, shapes2)
@@ -134,7 +135,9 @@ class Pipelines(Plan):
         sets, cases = [], dict[int, tuple[Explored, Case]]()
         for number, each in enumerate(self._found.each):
             prefix = f"{each.entry.name}: " if self._found.each[1:] else ""
-            trials = [_as_trial(number, case) for case in each.cases]
+            trials = [
+                _as_trial(number, self._found.methods[each.entry.name], case) for case in each.cases
+            ]
             cases |= {id(x): (each, case) for x, case in zip(trials, each.cases, strict=True)}
             sets.append(TestSet([prefix + name for name in each.outputs], trials))
 
@@ -179,6 +182,6 @@ class _Module(nn.Module):
         return self[next(iter(self._found.methods))](*args, **kwargs)
 
 
-def _as_trial(method_number: int, case: Case) -> Trial:
-    arrays = as_case(method_number, case.seed, [*case.values.values()])
+def _as_trial(number: int, method: Method, case: Case) -> Trial:
+    arrays = as_case(number, method, case.seed, case.values)
     return Trial(case.label, [torch.from_numpy(np.array(x)) for x in arrays], case.expected)

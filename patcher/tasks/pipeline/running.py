@@ -11,6 +11,7 @@ from torch import Tensor
 from patcher.partition.partition import Partition
 from patcher.runtime.host import Unmet
 from patcher.runtime.interpreter import NOT_EMPTY, Interpreter
+from patcher.runtime.noise import Random
 from patcher.runtime.pipelines import checked, tokenizing
 from patcher.runtime.schedule import Method
 from patcher.sources.subject import shapes_of
@@ -35,7 +36,7 @@ class InTorch(Interpreter):
         is_hurried: bool = False,
     ) -> None:
         assets = {name: content.encode() for content, name in tokenizers.items()}
-        super().__init__({}, False, np.random.default_rng(seed), tokenizing(assets))
+        super().__init__({}, False, Random(seed), tokenizing(assets))
         self._partition, self._watch, self._is_hurried = partition, watch, is_hurried
         self._earlier: dict[Any, list[list[np.ndarray]]] = defaultdict(list)
 

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.18)
+project(driver CXX)
+find_package(patcher REQUIRED)
+add_executable(driver driver.cpp)
+target_link_libraries(driver PRIVATE patcher::text patcher::json)
