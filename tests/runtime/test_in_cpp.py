@@ -54,15 +54,16 @@ def test_a_solver_with_noise_numbers_and_choices(cpp, sampler, lazy):
 def test_loops_that_follow_sizes_and_values(cpp, tmp_path):
     net = nn.Conv1d(1, 1, 3, padding=1)
 
-    def windows(x, starts):
+    def windows(x, starts, scores):
         out = torch.zeros_like(x)
         for start in range(0, x.shape[-1], 16):
             out[..., start : start + 24] += net(x[..., start : start + 24])
-        rows = [net(out[..., at : at + 5]) for at in starts[starts > 9].tolist()]
+        rows = [net(out[..., at : at + 5]) for at in starts[scores > 0.5].tolist()]
         return out, torch.cat(rows) if rows else torch.zeros(0, 1, 5)
 
     def inputs(length, count):
-        return randn(1, 1, length), torch.randint(10, (8,)) + 10 * (torch.randperm(8) < count)
+        scores = torch.rand(8) / 3 + 0.6 * (torch.randperm(8) < count)
+        return randn(1, 1, length), torch.randint(20, (8,)), scores
 
     stem = pipeline(tmp_path, windows, inputs(64, 3), inputs(96, 4))
     cpp.assert_as_python(stem, [case(*inputs(*x)) for x in ((32, 0), (55, 1), (1003, 8))])
@@ -101,10 +102,8 @@ def test_a_conversation(cpp, assistant, settings):
     assert_same_conversation(cpp, assistant, LONG, "w7 w8", "w11", **settings)
 
 
-def test_a_typed_control_token_stays_text(cpp, assistant):
-    typed, unknown = ({"text": f"w7 {word} w8", "max_new_tokens": 7} for word in ("<s>", "w3x"))
-    assert_same_conversation(cpp, assistant, typed["text"])
-    assert cpp.talk(assistant, typed)[0]["read"] == cpp.talk(assistant, unknown)[0]["read"]
+def test_a_control_token_that_cannot_be_spelt_is_refused(cpp, assistant):
+    assert "cannot spell" in cpp.talk(assistant, {"text": "w7 <s> w8"})[0]["error"]
 
 
 def test_a_full_context_leaves_the_conversation_usable(cpp, assistant):
@@ -141,9 +140,10 @@ def test_a_tokenizer_that_gives_other_ids_is_refused(cpp, assistant, tmp_path):
 
 
 def test_a_template_cannot_leave_its_sandbox(cpp, assistant, tmp_path):
-    chat = {"template": "{{ messages.constructor.constructor('return 7')() }}{{ ''.__class__() }}"}
+    template = "{{ messages.constructor.constructor('return 7')() }}{{ ''.__class__() }}"
 
     def change(x):
+        chat = x.generation["chat"] | {"template": template}
         return replace(x, probes=None, generation=x.generation | {"chat": chat})
 
     stem = edited(assistant, tmp_path, change)
@@ -196,10 +196,8 @@ def test_a_damaged_bundle_is_an_error_or_gives_the_same_answer(cpp, sampler, tmp
     assert refusals > 200
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_a_real_tokenizer_and_template(cpp, name, tmp_path):
-    tokenizer = T.AutoTokenizer.from_pretrained(name)
+def test_a_typed_control_token_stays_text(cpp, tmp_path):
+    tokenizer = T.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     small = SMALL | {"vocab_size": len(tokenizer), "hidden_size": 16, "num_hidden_layers": 1}
     for part in lively(T.LlamaForCausalLM(T.LlamaConfig(**small))), tokenizer:
         part.save_pretrained(tmp_path / "source")

@@ -38,7 +38,8 @@ function decoded(ids) {
 
 const jobs = {
   open({json}) {
-    tokenizer = new Tokenizer(JSON.parse(json), {});
+    const described = JSON.parse(json);
+    tokenizer = new Tokenizer(described, {unk_token: described.model.unk_token});
     const split = tokenizer.pre_tokenizer ?? ((text) => [text]);
     tokenizer.pre_tokenizer = (text, options) => split(text.replaceAll(MARK, ""), options);
   },
