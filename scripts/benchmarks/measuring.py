@@ -37,8 +37,12 @@ def median_seconds(
 
 
 def in_child(script: str, *arguments: object) -> dict[str, Any]:
-    """What the script prints last as JSON, with the peak MiB of its whole process tree."""
-    command = [sys.executable, script, *map(str, arguments)]
+    return measured([sys.executable, script, *arguments])
+
+
+def measured(words: Sequence[object]) -> dict[str, Any]:
+    """What the command prints last as JSON, with the peak MiB of its whole process tree."""
+    command = [*map(str, words)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         root, peak = psutil.Process(child.pid), 0
         while child.poll() is None:

@@ -145,7 +145,12 @@ def test_text_of_any_length_from_memory_with_awkward_names(exported, run):
         in.ids.values[0] = 50; FAILS(model.run(in, out));
         {given("ids", ids[:, :4])} FAILS(model.run(in, out));
     """))  # fmt: skip
-    for complaint in ("not loaded", "cannot read nowhere/m.ncnn.bin", "cut off", *["damaged"] * 2):
+    for complaint in (
+        "not loaded",
+        "cannot read nowhere/m.ncnn.param",
+        "cut off",
+        *["damaged"] * 2,
+    ):
         assert complaint in next(lines)
     assert_printed(lines, loaded(ids, mask).values())
     assert next(lines) == "ids must lie within [0, 49]"
@@ -230,6 +235,29 @@ def test_a_generator(make, exported, run):
     assert penalised == answer(max_new_tokens=12, repetition_penalty=1.6, no_repeat_ngram_size=2)
     assert a == b != c
     assert "within [0, 95]" in complaint
+
+
+def test_a_pipeline_with_two_methods_and_its_travelling_cases(run, tmp_path):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def refine(x, steps):
+        for _ in range(steps):
+            x = net(x) + 0.1 * torch.randn_like(x)
+        return x
+
+    x, options = torch.randn(1, 4), {"task": "pipeline", "fp16": False, "cpp": True}
+    methods, inputs = {"refine": refine, "once": net}, {"refine": (x, 4), "once": (x,)}
+    patcher.export(methods, tmp_path / "m.pt", inputs, choices={"steps": [7]}, **options)
+    lines = run(f"""
+        MUST(model.load()); m_ncnn::refine::Inputs in; m_ncnn::refine::Outputs out;
+        {given("x", x)} in.steps = 7; model.seed(5); {RUN} print(out.output);
+    """)
+    assert_printed(iter(lines), patcher.load(tmp_path / "m", seed=5)["refine"](x, 7).values())
+    build = tmp_path / "m_cpp" / "build"
+    subprocess.run(["cmake", "--build", build, "--target", "check"], check=True)
+    assert subprocess.call([build / "check", tmp_path], env=ENVIRONMENT) == 0
+    (tmp_path / "m_cpp/cases/0.out").write_bytes((tmp_path / "m_cpp/cases/1.out").read_bytes())
+    assert subprocess.call([build / "check", tmp_path], env=ENVIRONMENT) == 1
 
 
 def test_stems_that_are_not_latin_get_namespaces_of_their_own():

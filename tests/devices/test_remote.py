@@ -150,8 +150,7 @@ def test_a_result_that_changes_from_run_to_run(board, ssh, cli):
     command = ["gcc", "-xc", "-", "-shared", "-fPIC", "-o", library]
     subprocess.run(command, input=source.encode(), check=True)
     board.launch_with(f'LD_PRELOAD={library} exec "$@"')
-    with pytest.raises(patcher.ExportError, match="run to run"):
-        export(ssh)
+    assert "unstable" in [finding.code for finding in export(ssh).report.findings]
 
 
 @needs_emulator

@@ -32,7 +32,8 @@ def for_cpp(manifest: Manifest) -> bytes:
     """Without the records, and with its conditions in words."""
     content = {key: x for key, x in manifest.as_stored().items() if key not in RECORDS}
     return packed(
-        content | {"wording": {x: in_words(x, manifest.graphs[0]) for x in manifest.limits}}
+        content
+        | {"wording": {x: in_words(x, manifest.graphs[0]) for x in manifest.graphs[0].limits}}
     )
 
 

@@ -93,7 +93,7 @@ def header(stem: str, manifest: Manifest, signatures: Sequence[Signature]) -> st
     guard = f"PNNX_PATCHER_{name}_{manifest.as_stored()['digest'][-8:]}".upper()
     parts = ["assistant" if manifest.generation else "bundle"]
     parts += ["tokenizer"] * has_tokenizer(manifest) + ["picture"] * bool(manifest.picture)
-    limits = () if manifest.generation or manifest.is_pipeline else manifest.limits
+    limits = () if manifest.generation or manifest.is_pipeline else manifest.graphs[0].limits
     return "\n".join([
         commented(f"Runs {stem} in stock ncnn. Written by pnnx-patcher; do not edit."),
         *(commented(f"It needs that {in_words(x, manifest.graphs[0])}.") for x in limits),
