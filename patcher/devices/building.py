@@ -70,7 +70,7 @@ def runner_for(system: System, has_text: bool = False) -> Path:
     runner, ncnn = system.home / f"runner-{digest}{'-text' * has_text}", system.home / "ncnn"
     if runner.exists():
         return runner
-    options = [*_toolchain(system), "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_INSTALL_LIBDIR=lib"]
+    options = [*toolchain(system), "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_INSTALL_LIBDIR=lib"]
     with _building_in(system.home) as scratch:
         if not ncnn.exists():
             step(f"Building ncnn for {system.name}, which takes some minutes, once")
@@ -99,7 +99,7 @@ def _building_in(home: Path) -> Iterator[Path]:
         raise UsageError(f"the runner could not be built in {home}: {error.strerror}") from error
 
 
-def _toolchain(system: System) -> list[str]:
+def toolchain(system: System) -> list[str]:
     if system.is_android:
         file = _ndk() / "build" / "cmake" / "android.toolchain.cmake"
         return [

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from patcher.bundle.files import Files
 from patcher.capture.pipelines.drawing import Seeded
 from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
-from patcher.runtime.pipelines import as_case
+from patcher.runtime.pipelines import as_case, by_name
 
 sys.path.insert(0, str(Path(__file__).with_name("suites")))
 from pipelines import PIPELINES, Example
@@ -53,9 +54,12 @@ def measured(example: Example, folder: Path, on_arm: bool) -> dict[str, float]:
         "bytes a parameter": stored / sum(x.numel() for x in example.networks.parameters()),
         "error": error_of([*loaded(*unseen).values()], wanted),
     }
-    for device in arm_devices(Device(900)) if on_arm else ():
-        (results,) = device.run(Files(folder / "m.patcher.json"), [as_case(0, 7, unseen)])
-        figures[f"error on {device.name}"] = error_of(results, wanted)
+    method = loaded.manifest.methods[loaded.manifest.method_name]
+    case = as_case(0, method, 7, by_name(method, unseen, {}))
+    with ExitStack() as sessions:
+        for device in arm_devices(Device(900), sessions) if on_arm else ():
+            (results,) = device.run(Files(folder / "m.patcher.json"), [case])
+            figures[f"error on {device.name}"] = error_of(results, wanted)
     return figures
 
 

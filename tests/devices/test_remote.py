@@ -39,8 +39,8 @@ def board(tmp_path_factory, ncnn_dir, monkeypatch):
         link.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["ln", "-sfn", place, link], check=True)
     # This machine's runner is not linked statically, so that a test can plant a fault in its libm.
-    static = building._toolchain
-    monkeypatch.setattr(building, "_toolchain", lambda x: static(x) * (x.machine == "aarch64"))
+    static = building.toolchain
+    monkeypatch.setattr(building, "toolchain", lambda x: static(x) * (x.machine == "aarch64"))
     made = Board(tmp_path_factory.mktemp("board"))
     yield made
     assert made.is_clean()

@@ -99,6 +99,19 @@ _NAME_CLASS = Template("""\
 const auto& scores = out.$member.values;
 const auto best = std::max_element(scores.begin(), scores.end());
 std::cout << $name::label(best - scores.begin()) << "\\n";""")
+_NAME_BOXES = Template("""\
+// A box is its centre and its size, as shares of the input's width and height.
+for (int query = 0, columns = out.logits.shape[2]; query < out.logits.shape[1]; query++) {
+    const float* scores = &out.logits.values[query * columns];
+    const float* box = &out.pred_boxes.values[query * 4];
+    const float* best = std::max_element(scores, scores + $classes);
+    const bool is_softmax = columns > $classes;  // whose last column is for no object
+    float total = is_softmax ? 0 : 1 + std::exp(-*best);
+    for (int i = 0; is_softmax && i < columns; i++) total += std::exp(scores[i] - *best);
+    if (total > 2) continue;
+    std::printf("%.3f %s at %.3f %.3f %.3f %.3f\\n", 1 / total, $name::label(best - scores), box[0],
+                box[1], box[2], box[3]);
+}""")
 _GENERATE = """\
 patcher::Ids answer;
 const auto print = [](int id) { return bool(std::cout << id << " " << std::flush); };
@@ -213,6 +226,8 @@ def _calling(
     )
     if manifest.labels and (member_name := next(scores, None)):
         parts.append(_NAME_CLASS.substitute(member=member_name, name=name))
+    if manifest.labels and signature.outputs.keys() >= {"logits", "pred_boxes"}:
+        parts.append(_NAME_BOXES.substitute(name=name, classes=len(manifest.labels)))
     return " PICTURE.ppm" if picture else "", _SHOW, parts
 
 
