@@ -78,7 +78,7 @@ def runner_for(system: System, has_text: bool = False) -> Path:
             own = [f"-DNCNN_{x}=OFF" for x in switches] + [
                 f"-DNCNN_VULKAN={int(system.has_vulkan)}"
             ]
-            own += [f"-DNCNN_VERSION={version('ncnn').rpartition('.')[2]}"]
+            own += [f"-DNCNN_VERSION={version('ncnn').rpartition('.')[2]}", "-DNCNN_SIMPLEOMP=ON"]
             _build(_ncnn_source(scratch), scratch / "b", options + own, scratch / "ncnn")
             (scratch / "ncnn").rename(ncnn)
         if not runner.exists():
@@ -122,7 +122,7 @@ def toolchain(system: System) -> list[str]:
     return [
         "-DCMAKE_SYSTEM_NAME=Linux", f"-DCMAKE_SYSTEM_PROCESSOR={system.machine}",
         f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_C_COMPILER={compiler[:-2]}cc",
-        f"-DCMAKE_EXE_LINKER_FLAGS=-s {linking}", "-DNCNN_SIMPLEOMP=ON",
+        f"-DCMAKE_EXE_LINKER_FLAGS=-s {linking}",
     ]  # fmt: skip
 
 

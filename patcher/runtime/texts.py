@@ -14,7 +14,8 @@ from .noise import Random
 from .prompts import Prompt
 from .sampling import Settings, log_chances, pick, scores_of
 
-_WAYS_BACK = 2  # the caches that are kept from the prompt's last pieces
+_WAYS_BACK = 3  # the caches that are kept from the prompt's last pieces
+_PACKED_ROWS = 16  # ncnn's products are up to four times as fast on a multiple of so many
 
 
 class Text(ABC):
@@ -32,6 +33,8 @@ class Text(ABC):
         self._settle()
         self.cache = cache = self.cache.within_windows() if most else Cache(self.cache.ports)
         end = min(cache.length + (most or len(self.ids)), len(self.ids))
+        if most and (count := end - cache.length) > _PACKED_ROWS:
+            end -= count % _PACKED_ROWS
         if any(blob.role == MARKS for blob in self._fed):  # a picture's tokens see one another
             end = self.prompt.end_of_run(end)
         self.carried.clear()

@@ -1,6 +1,8 @@
 """SmolLM2 in ncnn and in llama.cpp, which is built here for this CPU, at 16 bits and at 8.
 
 python against_llama_cpp.py FOLDER [THREADS]    # the folder keeps all that is built
+
+llama.cpp's converter needs `pip install sentencepiece`.
 """
 
 import json

@@ -39,7 +39,8 @@ def exported(folder: Path) -> Path:
         command = [sys.executable, "-m", "patcher", "convert", *SOURCES[folder.name], "--cpp"]
         subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
     elif not any(folder.glob("*.patcher.json")):
-        from suites.pipelines import PIPELINES
+        sys.path.insert(0, str(Path(__file__).with_name("suites")))
+        from pipelines import PIPELINES
 
         made = PIPELINES[folder.name]()
         examples = map(made.inputs, (0, 1))

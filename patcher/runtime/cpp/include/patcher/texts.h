@@ -45,7 +45,8 @@ protected:
     virtual bool go_on(const Floats& logits) = 0;
 
 private:
-    static constexpr size_t ways_back = 3;
+    static constexpr size_t ways_back = 4;
+    static constexpr int packed_rows = 16;  // ncnn's products are fastest on a multiple of so many
     int reading_to = 0;
 
     void settle() {
@@ -61,6 +62,7 @@ private:
         if (most) cache.keep_within_windows();
         else cache.length = 0;
         int end = most ? (std::min)(cache.length + most, int(ids.size())) : int(ids.size());
+        if (most && end - cache.length > packed_rows) end -= (end - cache.length) % packed_rows;
         for (const Blob& blob : cache.decoder->inputs)  // a picture's tokens see one another
             while (blob.role == "marks" && prompt.rows.count(end - 1) && prompt.rows.count(end))
                 end++;
