@@ -36,10 +36,14 @@ def floor_masks(net: Net, in_fp32: Collection[str]) -> Net:
     masks = [blob for x in net if x.name not in in_fp32 and (blob := _mask_of(x)) in vast]
     if not masks:
         return net
-    floors = {blob: f"{blob}_floor" for blob in masks}
+    # A mask that every block takes is raised once, before it is handed out.
+    shared = {x.name: x for x in map(net.writers.__getitem__, masks) if x.kind == "Split"}
+    shared = {name: x for name, x in shared.items() if set(masks).issuperset(x.outputs)}
+    masks = [blob for blob in masks if net.writers[blob].name not in shared]
+    floors = {blob: f"{blob}_floor" for blob in (*masks, *(x.inputs[0] for x in shared.values()))}
 
     def change(layer: Layer) -> list[Layer]:
-        if (blob := _mask_of(layer)) not in floors:
+        if (blob := layer.inputs[0] if layer.name in shared else _mask_of(layer)) not in floors:
             return [layer]
         finite, inputs = f"{blob}_finite", (blob, floors[blob])
         raised = Layer(

@@ -13,7 +13,7 @@ from patcher.errors import ExportError, Journal
 from patcher.pipeline.frame import each_part, framed
 from patcher.pipeline.part import convert_part
 from patcher.pipeline.proving import Proved, on_request, proved, travelling
-from patcher.precision.quantize.choosing import Quantized, quantize
+from patcher.precision.quantize.choosing import Quantized, quantize, within_fp16
 from patcher.precision.quantize.goals import (
     check_calibration,
     goals,
@@ -115,7 +115,11 @@ def _quantized(
     def attempt(share: float) -> tuple[Bundle, Proved]:
         each = replace(wanted, max_loss=wanted.max_loss * share)
         results = [
-            quantize(x.graph, graph, each, workspace) if graph else Quantized(x.graph, {}, [])
+            within_fp16(
+                quantize(x.graph, graph, each, workspace), x.prepared.tests.trials, workspace
+            )
+            if graph
+            else Quantized(x.graph, {}, [])
             for x, graph in pairs
         ]
         files = (bundle := plan.link([x.graph for x in results])).write(workspace.folder)

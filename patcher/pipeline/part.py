@@ -149,9 +149,7 @@ def _converted(
         if part.takes_random_inputs:
             ports = with_input_limits(ports, ready.captured, tests.inputs, options.fp16)
         is_quantized = bool(quantization_of(ready.subject, options.quantization))
-        net = _optimised(
-            built, ports, None if is_quantized and not part.is_glue else part.in_float, workspace
-        )
+        net = _optimised(built, ports, part.own_pass, is_quantized and not part.is_glue, workspace)
 
         if part.is_glue:
             choice = as_glue(net, ports, workspace)
@@ -187,16 +185,20 @@ def _converted(
 
 
 def _optimised(
-    built: Built, ports: Ports, in_float: Callable[[Net], Net] | None, workspace: Workspace
+    built: Built,
+    ports: Ports,
+    own_pass: Callable[[Net], Net],
+    is_quantized: bool,
+    workspace: Workspace,
 ) -> Net:
-    """The net passes. Without `in_float`, the net gets the form in which it can be quantised."""
+    """The net passes."""
     example, here = built.prepared.tests.trials[0], workspace.here
     net = keep_packing_in_reshapes(built.net, ports.inputs)
     if any(faults_in(net, {})):
         files = Files.of_net(net, ports, workspace.folder)
         net = avoid_faults(net, fixed_shapes(files, here, example))
-    net = with_initial_states(net, built.prepared.subject)
-    if in_float:
-        return in_float(net)
+    net = own_pass(with_initial_states(net, built.prepared.subject))
+    if not is_quantized:
+        return net
     survey = here.survey(Files.of_net(net, ports, workspace.folder), example.arrays)
     return ready_to_quantize(net, shapes_in(survey))

@@ -38,7 +38,7 @@ class Part:
     subject: Subject  # the function, with its examples and sizes
     state: Mapping[str, str] = field(default_factory=dict)  # each input with its next value
     takes_random_inputs: bool = True  # else only its examples are typical, and are its trials
-    in_float: Callable[[Net], Net] = lambda net: net  # a pass that suits how it is called
+    own_pass: Callable[[Net], Net] = lambda net: net  # that suits how it is called
     may_guess: bool = True  # at the bound of a size that follows values
     is_glue: bool = False  # it has no weights to speak of, and stays in fp32
 

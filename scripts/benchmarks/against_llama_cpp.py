@@ -2,21 +2,21 @@
 
 python against_llama_cpp.py FOLDER [THREADS]    # the folder keeps all that is built
 
-llama.cpp's converter needs `pip install sentencepiece`.
+It needs CMake and nlohmann/json, and llama.cpp's converter needs sentencepiece.
 """
 
-import json
+import platform
 import subprocess
 import sys
 import tarfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from measuring import in_child, measured, print_table
+from measuring import measured, print_table
 
-import patcher
+from patcher.bundle.cpp.folder import SOURCES
+from patcher.devices.building import System, runner_for
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW, ROUNDS, TURNS = 256, 64, 3, 3
@@ -65,32 +65,25 @@ def ours(folder: Path, *options: object) -> Path:
     return next(folder.glob("*.patcher.json"))
 
 
-def time_ours(stem: str, threads: str) -> None:
-    loaded, seconds = patcher.load(stem, int(threads), "default"), []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        prompt = [[*range(100, 100 + PROMPT)]]
-        tokens = loaded.stream(prompt, max_new_tokens=NEW + 1, eos_token_id=None, do_sample=False)
-        moments = [time.perf_counter() for _ in tokens]
-        seconds.append((moments[0] - start, (moments[-1] - moments[0]) / NEW))
-    print(json.dumps({"seconds": seconds}))
+def our_program(folder: Path) -> Path:
+    ncnn = runner_for(System(platform.machine())).with_name("ncnn")
+    places = f"-I{SOURCES}/include", f"-I{ncnn}/include/ncnn", f"-L{ncnn}/lib"
+    own, program = Path(__file__).with_name("ncnn_timing.cpp"), folder / "ncnn_timing"
+    run("g++", "-std=c++17", "-O2", own, *places, "-lncnn", "-pthread", "-o", program)
+    return program
 
 
 def main(folder: Path, threads: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    program, rows = llama_cpp(folder), []
+    programs, rows = (llama_cpp(folder), our_program(folder)), []
     (text := folder / "text.txt").write_text(topics["compound"][:6000], encoding="utf-8")
-    for bits, kind, options in (
-        (16, "f16", ()),
-        (8, "q8_0", ("--quantize=int8", "--calibration", text)),
-    ):
-        model, stem = gguf(folder, kind), ours(folder / str(bits), *options)
+    in_int8 = "--quantize=int8", "--calibration", text
+    for bits, kind, options in (16, "f16", ()), (8, "q8_0", in_int8):
+        pairs = [
+            *zip(programs, (gguf(folder, kind), ours(folder / str(bits), *options)), strict=True)
+        ]
         turns = [
-            (
-                measured([program, model, threads, PROMPT, NEW, ROUNDS]),
-                in_child(__file__, "-", stem, threads),
-            )
-            for _ in range(TURNS)
+            [measured([*x, threads, PROMPT, NEW, ROUNDS]) for x in pairs] for _ in range(TURNS)
         ]
         for name, runs in zip(("llama.cpp", "ncnn"), zip(*turns, strict=True), strict=True):
             first, each = np.median([x for one in runs for x in one["seconds"][1:]], 0).tolist()
@@ -99,7 +92,4 @@ def main(folder: Path, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "-":
-        time_ours(*sys.argv[2:])
-    else:
-        main(Path(sys.argv[1]).absolute(), int(sys.argv[2]) if sys.argv[2:] else 1)
+    main(Path(sys.argv[1]).absolute(), int(sys.argv[2]) if sys.argv[2:] else 1)

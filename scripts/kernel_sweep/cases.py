@@ -94,7 +94,7 @@ def products() -> Iterator[Case]:
         shape = (m, k) if m > 1 else (k,)
         for mask in {}, {31: 1}:  # the second sums in fp32
             yield Case("InnerProduct", {0: n, 1: 1, 2: n * k, **next(extras), **mask}, [shape])
-        yield Case("Gemm", {3: 1, 5: 1, 6: 1, 8: n, 9: k, 10: 4}, [(m, k)])
+            yield Case("Gemm", {3: 1, 5: 1, 6: 1, 8: n, 9: k, 10: 4, **mask}, [(m, k)])
         yield Case("Gemm", {4: 1, 6: 1, 7: m, 9: k, 10: -1}, [(k, n)])
         yield Case("MatMul", {}, [(m, k), (k, n)])
         yield Case("MatMul", {0: 1}, [(2, m, k), (2, n, k)])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from arm_runs import EMULATOR_CACHE, needs_arm, on_arm
+from arm_runs import EMULATOR_CACHE, is_right, needs_arm, on_arm
 from generators import llama, save_with_tokenizer
 from PIL import Image
 from torch import nn
@@ -287,3 +287,12 @@ def test_a_file_that_the_samples_lack_is_named(tmp_path):
     with pytest.raises(patcher.UsageError, match=r"gone\.npy: No such file"):
         options = {"quantize": "int8", "calibration": samples}
         patcher.export(nn.Linear(16, 8), tmp_path / "m.pt", torch.rand(1, 16), **options)
+
+
+@needs_arm
+def test_a_form_whose_scaled_values_would_overflow_fp16_stays_in_fp32(tmp_path):
+    model, x = torch.nn.Linear(64, 16, bias=False), 100 * torch.rand(4, 64)
+    model.weight.data.uniform_(1, 2)
+    model.weight.data[0, 0] = 60  # so the other rows are scaled up thirty times
+    patcher.export(model, tmp_path / "m.pt", x, quantize="int8", max_loss=10)
+    assert is_right(on_arm(tmp_path / "m", x), [model(x)])

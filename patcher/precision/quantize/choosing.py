@@ -13,7 +13,7 @@ from patcher.errors import ExportError
 from patcher.net.kinds import MOVE_VALUES, Shapes, multiply_adds
 from patcher.net.layers import Layer
 from patcher.net.net import Net
-from patcher.net.precision import Form
+from patcher.net.precision import Form, Reason
 from patcher.net.requantizing import CONVOLUTIONS
 from patcher.precision.quantize.activations import Activations
 from patcher.precision.quantize.forms import can_quantize, forms_of
@@ -27,6 +27,7 @@ from patcher.report.summary import CostlyLayer
 from patcher.runtime.manifest import Ports
 from patcher.sources.spec import Quantization
 from patcher.verify.proof import Workspace
+from patcher.verify.trials import Trial
 
 _OLDEST_NCNN = "1.0.20261020"  # earlier ones read weights in blocks otherwise, and answer with NaN
 _MARGIN = 0.7  # of the goal. It is the only one, and is there because other samples will judge.
@@ -161,6 +162,23 @@ def quantize(
     ports = replace(own.ports, oldest_ncnn=_OLDEST_NCNN)
     result = Graph(own.net, precision, ports).written(workspace.folder)
     return Quantized(result, ladder.harms_at(position), left)
+
+
+def within_fp16(result: Quantized, trials: Sequence[Trial], workspace: Workspace) -> Quantized:
+    """A form scales its values, and stays in fp32 if fp16 could then not hold them."""
+    graph, files = result.graph, result.graph.alone(workspace.folder)
+    owners = {
+        blob: name
+        for name, form in graph.precision.quantized.items()
+        for layer in form.layers[:-1]
+        for blob in layer.outputs
+        if layer.kind in ("BinaryOp", "Gemm") and name not in graph.precision.in_fp32
+    }
+    surveys = (workspace.here.survey(files, x.arrays, owners) for x in trials if owners)
+    why = Reason("its quantised form has values that fp16 cannot hold", rounds_weights=True)
+    kept = {owners[blob]: why for each in surveys for blob, x in each.items() if x.fp16_problem}
+    graph = replace(graph, precision=graph.precision.keeping(kept))
+    return replace(result, graph=graph.written(workspace.folder)) if kept else result
 
 
 def _require_few_convolutions(layers: Sequence[Layer], work: dict[str, int]) -> None:

@@ -51,6 +51,8 @@ def forms_of(net: Net, layer: Layer, seen: Activations | None, bits: int) -> lis
         return (
             [_convolution(layer, net.writers[layer.inputs[0]], seen)] if seen and bits == 8 else []
         )
+    unmasked = {number: x for number, x in layer.settings.items() if number != FEATURE_MASK}
+    layer = replace(layer, settings=unmasked)  # integer sums are exact
     return [_by_row(layer, seen) if bits == 8 else _four_bits(layer, seen), _by_block(layer, seen)]
 
 

@@ -5,7 +5,8 @@ from patcher.net.kinds import Shapes
 from patcher.net.layers import Layer, linear_gemm
 from patcher.net.linear import matrix_of
 from patcher.net.net import Net, Step, chain
-from patcher.net.settings import ACTIVATION, ACTIVATION_VALUES, Gemm, Shape
+from patcher.net.precision import with_mask
+from patcher.net.settings import ACTIVATION, ACTIVATION_VALUES, FEATURE_MASK, Gemm, Shape
 from patcher.net.weights import Weight
 
 _ACTIVATIONS = {1: "ReLU", 2: "ReLU", 3: "Clip", 4: "Sigmoid", 5: "Mish", 6: "HardSwish"}
@@ -39,8 +40,9 @@ def _as_gemm(layer: Layer, shape: tuple[int, ...]) -> list[Layer]:
     source = f"{layer.name}_row" if is_flattened else layer.inputs[0]
     result = f"{layer.name}_product" if after else layer.outputs[0]
     before: list[Step] = [("Reshape", {Shape.W: depth, Shape.H: 1})] if is_flattened else []
+    gemm = linear_gemm(layer.name, source, result, rows, layer.weights, layer.origin)
     return [
         *chain("flat", layer.inputs[0], source, before, layer.origin),
-        linear_gemm(layer.name, source, result, rows, layer.weights, layer.origin),
+        with_mask(gemm, mask) if (mask := layer.setting(FEATURE_MASK)) else gemm,
         *chain("after", result, layer.outputs[0], after, layer.origin),
     ]

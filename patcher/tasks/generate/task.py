@@ -121,7 +121,7 @@ class Generating:
         first, second, *others = examples
         decoder = Part(DECODER, Subject(self.decoder, first, second, others), state)
         if form:
-            decoder = replace(decoder, takes_random_inputs=False, in_float=as_inner_products)
+            decoder = replace(decoder, takes_random_inputs=False, own_pass=as_inner_products)
         if not self._sources:
             return [decoder]
         source, longer = self._sources[0], self._sources[1] if self._sources[1:] else None
