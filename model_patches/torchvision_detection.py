@@ -154,13 +154,15 @@ def pyramid_roi_align(
     features: list[Tensor], boxes: list[Tensor], size: Any, ratio: int, scales: Any, mapper: Any
 ) -> Any:
     regions = torch.cat([F.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])
-    align = torch.ops.torchvision.roi_align
-    pairs = zip(features, scales, strict=False)
-    first, *others = (align(x, regions, scale, *size, ratio, False) for x, scale in pairs)
-    if not others:
-        return first
-    levels = mapper(boxes)[:, None, None, None]
-    return sum((y * (levels == n) for n, y in enumerate(others, 1)), first * (levels == 0))
+    levels = mapper(boxes)[:, None] if features[1:] else torch.zeros(())
+
+    def on_level(level: int, x: Tensor, scale: float) -> Tensor:
+        """The boxes of the other levels are moved outside the picture, and so give zeros."""
+        own = torch.where(levels == level, regions, torch.tensor([0, *[-4 / scale] * 4]))
+        return torch.ops.torchvision.roi_align(x, own, scale, *size, ratio, False)
+
+    first, *others = map(on_level, range(len(features)), features, scales)
+    return sum(others, first)
 
 
 @module_patch(f"{_HOME}.roi_heads:RoIHeads.postprocess_detections", why=_WHY)

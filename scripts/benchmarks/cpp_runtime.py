@@ -3,27 +3,18 @@
 python cpp_runtime.py STEM ...    # of files that were written with --cpp
 """
 
-import platform
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from in_cpp import HERE, timed_in_cpp
 from measuring import print_table
 
 from patcher.bundle.cpp.folder import SOURCES
-from patcher.bundle.files import Files, relocated
-from patcher.devices.arrays import write_arrays
-from patcher.devices.building import System, runner_for
-from patcher.devices.links import Link
-from patcher.devices.made_up import made_up_case
-from patcher.devices.runner import RunnerDevice
-from patcher.devices.session import Session
-from patcher.runtime.manifest import Manifest
+from patcher.devices.building import runner_for
 
-HERE = System(platform.machine())
 OPENING = """
 #include <patcher/generator.h>
 using namespace patcher;
@@ -39,14 +30,8 @@ PROGRAMS = {
 }
 
 
-def overhead(stem: Path, folder: Path) -> tuple[str, float, str]:
-    manifest = Manifest.read(Path(f"{stem}.patcher.json"))
-    places = {name: str(stem.absolute().with_name(name)) for name in manifest.files}
-    files = Files.of(relocated(manifest, places), folder)
-    case = write_arrays(folder / "case", made_up_case(manifest)[0])
-    with closing(Session(Link("this machine"))) as session:
-        device = RunnerDevice(600, "", 1, None, session=session, system=HERE)
-        timing = device.timing(files, [case] * 8, False)
+def overhead(stem: Path) -> tuple[str, float, str]:
+    timing = timed_in_cpp(stem, 8)
     ratios = np.divide(timing.seconds, timing.ncnn_seconds)[1:]
     return stem.name, 1000 * float(np.median(timing.seconds)), f"{np.median(ratios) - 1:.2%}"
 
@@ -62,7 +47,7 @@ def size(body: str, folder: Path) -> int:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [overhead(Path(stem), Path(scratch)) for stem in sys.argv[1:]]
+        rows = [overhead(Path(stem)) for stem in sys.argv[1:]]
         print_table(("Bundle", "ms", "Added to ncnn's time"), rows)
         least, *sizes = (size(body, Path(scratch)) for body in PROGRAMS.values())
     rows = [(name, (x - least) // 1000) for name, x in zip([*PROGRAMS][1:], sizes, strict=True)]

@@ -15,7 +15,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 import patcher
@@ -73,7 +72,7 @@ def answers(name: str, stem: Path, run: Run, inputs: Path) -> tuple[object, obje
         found = re.findall(r"(?m)^([\d.]+) (.*) at ", run("example", photograph))
         rows = predict(str(stem), str(photograph), 0.5, None, 1)[0]["boxes"]
         got = [(round(float(score), 2), label) for score, label in sorted(found)[::-1]]
-        return got, [(float(np.round(x["score"], 2)), x["label"]) for x in rows]
+        return got, [(round(round(x["score"], 3), 2), x["label"]) for x in rows]
     if name == "whisper":
         return run("example", sound).strip(), "".join(patcher.load(stem).transcribe(sound)).strip()
     if name == "smol32":

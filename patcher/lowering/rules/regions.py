@@ -23,13 +23,13 @@ def _sampled(x: Tensor, images: Tensor, sides: list[Any], ratio: int) -> Tensor:
     (down, is_row), (across, is_column) = (
         _places(start, length, bins * ratio, size) for start, length, bins, size in sides
     )
-    down = (2 * (down + images[:, None] * height) + 1) / (batch * height) - 1
-    across = (2 * across + 1) / width - 1
+    # A sample that does not count is read far outside, where there are only zeros.
+    down = (2 * (down + images[:, None] * height) + 1) / (batch * height) - 1 + 4 * (1 - is_row)
+    across = (2 * across + 1) / width - 1 + 4 * (1 - is_column)
     grid = torch.stack(torch.broadcast_tensors(across[:, None], down[..., None]), -1)
     planes = x.transpose(0, 1).flatten(1, 2)[None]
     samples = F.grid_sample(planes, grid.flatten(0, 1)[None], align_corners=False)
-    counted = samples * (is_row[..., None] * is_column[:, None]).flatten(0, 1)
-    y = F.avg_pool2d(counted, ratio)
+    y = F.avg_pool2d(samples, ratio)
     return y.reshape(channels, -1, sides[0][2], sides[1][2]).transpose(0, 1)
 
 
