@@ -15,7 +15,7 @@ use_environment() {
 }
 
 use_full_environment() {
-    use_environment "${VENV:-.venv}" --editable ".[arm,calibration,dev,generate,mnn]" --requirement scripts/scoreboard/requirements.txt
+    use_environment "${VENV:-.venv}" --editable ".[arm,calibration,dev,docs,generate,mnn]" --requirement scripts/scoreboard/requirements.txt
     # Its own requirements are a training and audio stack that the model does not use.
     use_environment "${VENV:-.venv}" --no-deps f5-tts==1.1.22
     # As pip does for a wheel. Without it, PYTHONDONTWRITEBYTECODE makes each child process compile.

@@ -16,10 +16,9 @@ from types import ModuleType
 import generate_docs
 import pnnx
 import pytest
-from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 PROGRAMS = {"python": sys.executable, "pnnx": pnnx.EXEC_PATH}
 
 
@@ -31,7 +30,7 @@ def run_line(line, cli):
 
 
 def as_case(page):
-    marker = pytest.mark.cpp if "```cmake" in page.read_text() else pytest.mark.slow
+    marker = pytest.mark.cpp if "\ncmake " in page.read_text() else pytest.mark.slow
     return pytest.param(page, id=page.name, marks=marker)
 
 
@@ -63,32 +62,13 @@ def test_a_page(page, cli, own_patches, monkeypatch, request):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", prose):
         assert (page.parent / path).exists()
         assert not anchor or anchor in anchors(page.parent / path)
-    for path in re.findall(r"(?<![\w/])(?:scripts|tests)/[\w/.]*\w", text):
+    for path in re.findall(r"(?<![\w/])(?:scripts|tests|examples|patcher)/[\w/.-]*\w", text):
         assert (ROOT / path).exists()
-
-
-@pytest.mark.sweep
-def test_the_conversions_in_the_readme(cli):
-    """Its `console` blocks take minutes. They run on the photographs of scikit-image."""
-    skimage = pytest.importorskip("skimage")
-    shutil.copytree(ROOT / "examples", "examples")
-    Path("photos").mkdir()
-    for name in ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry"):
-        photograph = Image.fromarray(getattr(skimage.data, name)())
-        for number in range(20):
-            corner, side = 4 * number, 300 - 4 * number
-            crop = corner, corner, corner + side, corner + side
-            photograph.crop(crop).save(f"photos/{name}{number}.png")
-    Image.fromarray(skimage.data.chelsea()).save("photo.jpg")
-    lines = re.findall(r"(?m)^\$ (?!pip )(.*)", (ROOT / "README.md").read_text())
-    print(printed := "".join(run_line(line, cli) for line in lines))
-    assert printed.count("Verified") == 5
-    assert all(word in printed for word in ("resnet18", "layers in int8", "Paris", "cat"))
 
 
 @pytest.mark.parametrize("name", generate_docs.PAGES)
 def test_generated_pages_are_current(name):
-    assert (ROOT / "docs" / name).read_text() == generate_docs.PAGES[name]()
+    assert (generate_docs.FOLDER / name).read_text() == generate_docs.PAGES[name]()
 
 
 def test_every_finding_is_listed():

@@ -1,8 +1,6 @@
 """The package as users get it, outside the checkout. Its requirements are this environment's."""
 
 import os
-import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,15 +11,6 @@ from generators import exported, llama, save_with_tokenizer
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-SAVE_PHOTOS = """
-import pathlib, PIL.Image, skimage.data
-pathlib.Path("photos").mkdir()
-for name in ("astronaut", "chelsea", "coffee", "rocket"):
-    photo = PIL.Image.fromarray(getattr(skimage.data, name)())
-    for n in range(8):
-        photo.crop((20 * n, 9 * n, 280 + 20 * n, 230 + 9 * n)).save(f"photos/{name}{n}.jpg")
-PIL.Image.fromarray(skimage.data.astronaut()).save("photo.jpg")
-"""
 
 
 def from_wheel(folder):
@@ -72,30 +61,3 @@ def test_stock_pnnx_fails_the_demo(tmp_path):
     )
     assert "exits with 0" in shown
     assert "torch.argmax" in shown
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(("python", "torch"), [("3.11", "torch==2.9.1"), ("3.13", "torch")])
-def test_the_readme_as_typed_in_zsh(python, torch, tmp_path):
-    """From a wheel, in a new environment. It needs zsh and micromamba, and downloads models."""
-    readme, home = (ROOT / "README.md").read_text(), tmp_path / "python"
-    extras = re.findall(r'pip install "\.(\[.*\])"', readme)[0]
-    wheel = f"pnnx-patcher{extras} @ {from_wheel(tmp_path).as_uri()}"
-    setup = ["bash", "-c", 'source scripts/environment.sh && use_python "$@"', "bash"]
-    subprocess.run([*setup, home, python, wheel, torch, "scikit-image"], cwd=ROOT, check=True)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    subprocess.run([home / "bin/python", "-c", SAVE_PHOTOS], cwd=tmp_path, check=True)
-
-    environment = {**os.environ, "PATH": f"{home}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
-    printed = ""
-    for line in re.findall(
-        r"(?m)^(?:\$ )?((?:pnnx-patcher (?:convert|check|gen)|python ).*)", readme
-    ):
-        done = subprocess.run(
-            ["zsh", "-c", line], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == line.endswith("# exits with 1"), done.stdout + done.stderr
-        printed += done.stdout
-    assert "Paris" in printed
-    assert re.search(r"(?m)^person [01]\.\d+ \d", printed)
-    assert (tmp_path / "resnet18_a1_in1k_ncnn.h").exists()

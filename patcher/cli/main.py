@@ -104,7 +104,7 @@ def shapes(model: Model, settings: Settings = None, as_json: AsJson = False, **g
 @_command("profile target limit report tolerance repeat timeout trust_remote_code")
 def verify(
     model: Model,
-    ncnn: Annotated[Path, Option(metavar="FILE.param", help="With its .bin beside it.")],
+    ncnn: Annotated[Path, Option(metavar="FILE.param", help="The graph, with its .bin beside it.")],
     settings: Settings = None,
     github: GitHub = False,
     as_json: AsJson = False,
@@ -153,15 +153,17 @@ def run(
         run_script(script, arguments or [], shown)
 
 
-Stem = Annotated[str, Argument(metavar="STEM", help="Of files made with --task generate.")]
+Stem = Annotated[str, Argument(metavar="STEM", help="The stem of files made with --task generate.")]
 Images = Annotated[list[Path] | None, Option(metavar="FILE", help="Show the model this picture.")]
-MostTokens = Annotated[int | None, Option(metavar="N", help="By default, 400.")]
-Beams = Annotated[int | None, Option(metavar="N", help="By default, the model's own.")]
-Temperature = Annotated[float | None, Option(help="Sample; 0 takes the likeliest.")]
-TopK = Annotated[int | None, Option(metavar="N", help="Sample among so many.")]
+MostTokens = Annotated[
+    int | None, Option(metavar="N", help="The most tokens to make, by default 400.")
+]
+Beams = Annotated[int | None, Option(metavar="N", help="How many beams, by default the model's.")]
+Temperature = Annotated[float | None, Option(help="Sample at this temperature, unless it is 0.")]
+TopK = Annotated[int | None, Option(metavar="N", help="Sample among the N likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample within this probability.")]
 Seed = Annotated[int | None, Option(min=0, help="Make sampling repeatable.")]
-Threads = Annotated[int | None, Option(metavar="N", min=1, help="For ncnn.")]
+Threads = Annotated[int | None, Option(metavar="N", min=1, help="How many threads ncnn uses.")]
 _SETTINGS = "language", "max_new_tokens", "num_beams", "temperature", "top_k", "top_p", "seed"
 
 
@@ -171,7 +173,7 @@ def generate(
     text: Annotated[str | None, Argument(metavar="[TEXT]")] = None,
     image: Images = None,
     audio: Annotated[Path | None, Option(metavar="FILE", help="Transcribe this sound.")] = None,
-    language: Annotated[str | None, Option(help="Of the sound. By default it is detected.")] = None,
+    language: Annotated[str | None, Option(help="The sound's language, if it is known.")] = None,
     timestamps: Annotated[bool, Option("--timestamps", help="Say when each part is said.")] = False,
     max_new_tokens: MostTokens = None,
     num_beams: Beams = None,
@@ -223,7 +225,7 @@ def chat(
 
 @app.command()
 def predict(
-    stem: Annotated[str, Argument(metavar="STEM", help="Of converted files.")],
+    stem: Annotated[str, Argument(metavar="STEM", help="The stem of converted files.")],
     given: Annotated[str, Argument(metavar="FILE_OR_TEXT", help="A picture, a sound or a text.")],
     threshold: Annotated[float, Option(min=0, max=1, help="The least score of a box.")] = 0.5,
     draw: Annotated[Path | None, Option(metavar="FILE", help="Draw the boxes or the mask.")] = None,
@@ -239,16 +241,21 @@ def predict(
 
 @app.command()
 def bench(
-    stem: Annotated[str, Argument(metavar="STEM", help="Of converted files.")],
+    stem: Annotated[str, Argument(metavar="STEM", help="The stem of converted files.")],
     target: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Such as adb or ssh://pi.")
+        list[str] | None, Option(metavar="NAME", help="A device, such as adb or ssh://pi.")
     ] = None,
     threads: Annotated[
-        list[int] | None, Option(metavar="N", min=1, help="Else 1, and all.")
+        list[int] | None,
+        Option(metavar="N", min=1, help="How many threads, by default one and then all."),
     ] = None,
-    runs: Annotated[int, Option(metavar="N", min=1, help="After two to warm up.")] = 10,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a chart.")] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", min=0, help="For each row.")] = 600,
+    runs: Annotated[int, Option(metavar="N", min=1, help="Timed runs, after two to warm up.")] = 10,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page with a chart.")
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="The most time for each measurement.")
+    ] = 600,
     as_json: AsJson = False,
 ) -> None:
     """Measure load time, latency, peak memory and the time by module, here or on a device."""

@@ -25,7 +25,7 @@ ASSUME = torch.ops.pnnx_patcher.assume.default
 
 
 def assume(holds: Tensor, claim: str) -> None:
-    """In a model or a module patch: the loader refuses inputs for which `holds` is not all true.
+    """In a model or a module patch: the runtime refuses inputs for which `holds` is not all true.
 
     `claim` ends the sentence "the files assume that".
     """

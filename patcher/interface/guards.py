@@ -1,4 +1,4 @@
-"""Turns assumptions about values into outputs, which the loader checks."""
+"""Turns assumptions about values into outputs, which the runtime checks."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -89,7 +89,7 @@ def lower_with_guards(
     guards.add_to(program)
     lowering = lower(program, disable)
     for number, guard in enumerate(() if lowering.findings else guards.guards):
-        check = f"the loader refuses other inputs; without it, check that out{first + number} is 0"
+        check = f"the runtime refuses other inputs; without it, check that out{first + number} is 0"
         if not has_loader:
             check = "other inputs raise an error; only `patcher.export` keeps that check in ncnn"
         message = f"the files assume that {guard.claim}"

@@ -156,7 +156,7 @@ def with_test_set(lowered: Lowered) -> Prepared:
 def _own_guard_findings(subject: Subject) -> list[Finding]:
     """For the guards that a model brings with it."""
     claims = (extra.about for extra in subject.extra_outputs if extra.role == GUARD)
-    check = "the loader refuses other inputs"
+    check = "the runtime refuses other inputs"
     return [Finding("guard", f"the files assume that {x}", "warning", next=check) for x in claims]
 
 

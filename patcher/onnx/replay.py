@@ -130,5 +130,5 @@ def _note_draw(run: Run, name: str, drawn: Tensor) -> None:
 
 def _refusal(step: Step, why: str) -> Finding:
     message = f"the ONNX operator {step.operator} cannot be read"
-    why = why or "it is not among the operators that docs/operators.md lists"
+    why = why or "it is not among the operators that docs/reference/operators.md lists"
     return Finding("unsupported-op", message, origin=step.origin, why=why, next=cut_at(step.node))

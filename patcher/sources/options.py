@@ -96,30 +96,61 @@ def _option(kind: Kind, metavar: str, text: str, default: Any = None, short: str
 
 @dataclass(frozen=True)
 class Options:
-    output: Path | None = _option(_PATH, "DIR", "By default, beside the model file.", short="-o")
-    onnx: bool = _option(_SWITCH, "", "Also write the patched model as ONNX.", False)
+    output: Path | None = _option(
+        _PATH,
+        "DIR",
+        "Write the files here. By default they go beside a model file, or else in this folder.",
+        short="-o",
+    )
+    onnx: bool = _option(
+        _SWITCH, "", "Also write STEM.patched.onnx, verified in onnxruntime.", False
+    )
     cpp: bool = _option(_SWITCH, "", "Also write the C++ runtime, a header and a program.", False)
-    task: str | None = _option(_TEXT, "generate|pipeline", "A model with a cache, or any function.")
-    choices: Mapping[str, list[Any]] = _option(_CHOICES, "ARG=A,B", "Such as steps=4,8,32.", {})
-    generation: Mapping[str, Any] = _option(_SETTINGS, "KEY=VALUE", "Such as num_beams=1.", {})
-    state: Mapping[str, str] = _option(_STATE, "IN=OUT", "That output is the next input.", {})
+    task: str | None = _option(
+        _TEXT, "generate|pipeline", "Export a model with its cache, or any function."
+    )
+    choices: Mapping[str, list[Any]] = _option(
+        _CHOICES, "ARG=A,B", "Further values of a pipeline's argument, as in steps=4,8.", {}
+    )
+    generation: Mapping[str, Any] = _option(
+        _SETTINGS, "KEY=VALUE", "Change the generation config, as in num_beams=1.", {}
+    )
+    state: Mapping[str, str] = _option(
+        _STATE, "IN=OUT", "Feed that output to that input in the next call.", {}
+    )
     until: tuple[str, ...] = _option(_NAMES, "MODULE", "End the model at these submodules.", ())
     max_count: int | None = _option(_COUNT, "N", "The bound on a size that follows values.")
-    profile: bool = _option(_SWITCH, "", "Show where the time goes in ncnn.", False)
-    quantize: str | None = _option(_TEXT, "int8|int4", "Store the weights so.")
+    profile: bool = _option(
+        _SWITCH, "", "Show ncnn's time by kind of work, module and layer, on one thread.", False
+    )
+    quantize: str | None = _option(_TEXT, "int8|int4", "Quantise the weights.")
     calibration: Any = _option(_DATA, "PATH", "A folder of images or sounds, a text or an .npz.")
     max_loss: float | None = _option(_NUMBER, "X", "Allow X times the usual loss from quantising.")
-    mean: Any = _option(_NUMBERS, "R,G,B", "Of the model's pictures, from 0 to 1.")
-    std: Any = _option(_NUMBERS, "R,G,B", "Of the model's pictures.")
+    mean: Any = _option(
+        _NUMBERS, "R,G,B", "The mean of the model's pictures, for pixels from 0 to 1."
+    )
+    std: Any = _option(_NUMBERS, "R,G,B", "The standard deviation of the model's pictures.")
     target: tuple[str, ...] = _option(_NAMES, "NAME", "Check for a device, such as ncnn-arm.", ())
-    limit: Mapping[str, Any] = _option(_PAIRS, "KEY=VALUE", "Such as image_width=8192.", {})
-    report: Path | None = _option(_PATH, "FILE.html", "Also write the result as a page.")
-    tolerance: float | None = _option(_NUMBER, "X", "The error allowed, as a share of the scale.")
-    repeat: int | None = _option(_COUNT, "N", "Run N times, on one thread and on several.")
-    timeout: float = _option(_NUMBER, "S", "Seconds that pnnx, and ncnn, may each take.", 1800.0)
+    limit: Mapping[str, Any] = _option(
+        _PAIRS, "KEY=VALUE", "Change a target's limit, as in image_width=8192.", {}
+    )
+    report: Path | None = _option(
+        _PATH, "FILE.html", "Also write the result as a page, after a failure too."
+    )
+    tolerance: float | None = _option(
+        _NUMBER, "X", "The error allowed, as a share of each output's scale."
+    )
+    repeat: int | None = _option(
+        _COUNT,
+        "N",
+        "Run N times on one thread and on four. By default 3 for verify and on devices.",
+    )
+    timeout: float = _option(_NUMBER, "S", "Seconds for each run of pnnx or ncnn.", 1800.0)
     disable: tuple[str, ...] = _option(_NAMES, "NAME", "Turn off a patch.", ())
-    max_elements: int = _option(_LARGE_COUNT, "N", "The largest input.", SizeLimits().elements)
-    max_rank: int = _option(_COUNT, "N", "The most axes of an input.", SizeLimits().rank)
+    max_elements: int = _option(
+        _LARGE_COUNT, "N", "The most elements of an inputshape.", SizeLimits().elements
+    )
+    max_rank: int = _option(_COUNT, "N", "The most axes of an inputshape.", SizeLimits().rank)
     trust_remote_code: bool = _option(_SWITCH, "", "Let an hf: model run its own code.", False)
     fp16: bool = True  # which is one of pnnx's own arguments
     has_own_paths: bool = False  # pnnx's arguments say where some of one graph's files go

@@ -120,7 +120,7 @@ class FreshTrials:
         with rolled_back(self._subject.root), counting(lambda: self._done):
             leftovers = Leftovers(self._subject)
             found = [
-                self._trial("fresh inputs", own_shapes, leftovers.run, on_steps=number == 1)
+                self._trial("random inputs", own_shapes, leftovers.run, on_steps=number == 1)
                 for number in range(FRESH_TRIALS - is_dynamic)
             ]
             found += self._at_other_sizes() if is_dynamic else []
@@ -141,7 +141,7 @@ class FreshTrials:
     def _sized_trial(self, binding: Binding) -> Trial | None:
         shapes = shapes_at(self._program, binding)
         return self._trial(
-            f"fresh inputs of shapes {shapes}", shapes, partial(run_reference, self._subject)
+            f"random inputs of shapes {shapes}", shapes, partial(run_reference, self._subject)
         )
 
     def _trial(

@@ -65,7 +65,7 @@ def test_the_mask_builders_of_transformers_need_no_guard(family):
     model = getattr(transformers, f"{family}Model")(config).eval()
     inputs = {"input_ids": torch.randint(30, (1, 7)), "attention_mask": torch.ones(1, 7).long()}
     findings = patcher.check(model, inputs)
-    assert not [f for f in findings if f.is_error or "the loader refuses" in f.next]
+    assert not [f for f in findings if f.is_error or "the runtime refuses" in f.next]
 
 
 def test_a_guard_that_ncnn_cannot_compute_is_an_error(refused):

@@ -174,7 +174,7 @@ def test_regions_of_several_images(mode, ratio):
         ("Relu<leak=0.5>(x)", "attribute leak=0.5"),
         (f"{MS}.RotaryEmbedding<scale=2.0>(x, v, v, v)", "attribute scale=2.0"),
         ('Pad<mode="mirror">(x, pads)', "mode is mirror"),
-        ("MaxRoiPool<pooled_shape=[2, 2]>(x, v)", "docs/operators.md"),
+        ("MaxRoiPool<pooled_shape=[2, 2]>(x, v)", "docs/reference/operators.md"),
     ],
 )
 def test_a_refusal_names_the_node_and_the_reason(node, reason):

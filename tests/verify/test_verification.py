@@ -36,7 +36,7 @@ def test_a_patch_that_is_right_on_the_example_alone_is_caught(refused, own_patch
         return x * example.sign()
 
     (finding,) = refused(uses_helper, example)
-    assert "fresh inputs" in finding.message
+    assert "random inputs" in finding.message
     assert "module patch" in finding.why
 
 

@@ -134,7 +134,7 @@ def _axes_of(positions: Tensor | None, ids: list[int], attachment: Attachment) -
     kinds = IN_TURN, STILL, BY_ROW, BY_COLUMN
     known = Prompt(ids, [attachment], kinds).positions(0, len(ids)).tolist()
     if not all(row in known for row in positions[:, 0].tolist()):
-        raise Unsupported("the model numbers a picture's tokens in a way that the loader lacks")
+        raise Unsupported("the model numbers a picture's tokens in a way that the runtime lacks")
     axes = [kinds[known.index(row)] for row in positions[:, 0].tolist()]
     return (
         *(axes[1:] if axes[0] == IN_TURN and STILL in axes else axes),

@@ -51,13 +51,13 @@ def log_mel_of(model: Any) -> tuple[LogMel | None, list[Finding]]:
             model.name_or_path, revision=getattr(model, "hub_revision", None)
         )
         if (kind := stored.get("feature_extractor_type")) != WhisperFeatureExtractor.__name__:
-            raise PatcherError(f"the loader has no {kind}")
+            raise PatcherError(f"the runtime has no {kind}")
         ours = LogMel(own := WhisperFeatureExtractor.from_dict(stored))
         sound = ours.sound()[0, : ours.window // 3].numpy()
         wanted = own(sound, sampling_rate=ours.rate, return_tensors="pt").input_features
         found = ours(ours.sound())["features"]
         if found.shape != wanted.shape or (found - wanted).abs().max() > _TOLERANCE:
-            raise PatcherError("the loader's features differ from those of the model's extractor")
+            raise PatcherError("the runtime's features differ from those of the model's extractor")
     except (OSError, PatcherError) as error:
         message = "no feature settings were written, so the files take features and not sound"
         return None, [Finding("no-tokenizer", message, "warning", why=summarize(error))]

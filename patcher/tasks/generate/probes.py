@@ -1,4 +1,4 @@
-"""Compares the loader's way of generating with the model's own `generate`, on a few prompts.
+"""Compares the runtime's way of generating with the model's own `generate`, on a few prompts.
 
 Both get their logits from PyTorch, so whatever differs is a setting or a habit of the library,
 whether or not we have heard of it.
@@ -51,8 +51,10 @@ def with_habits(
     if source and not (difference or choose("takes_whole_prompt", (False, True), prompted)):
         difference = "a prompt for the decoder is read otherwise"
     if difference:
-        message = f"the loader's text would not be that of the model's own `generate`: {difference}"
-        why = "the generation config has a setting, or the model a habit, that the loader lacks"
+        message = (
+            f"the runtime's text would not be that of the model's own `generate`: {difference}"
+        )
+        why = "the generation config has a setting, or the model a habit, that the runtime lacks"
         raise ExportError([Finding("generation-setting", message, why=why)])
     if name == "input_ids":
         sides, padding = (0, 3) if source else (3, 0), settings.pad_token_id

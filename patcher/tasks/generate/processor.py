@@ -52,7 +52,7 @@ def with_views(medium: Medium, processor: Any) -> Medium:
         )
 
     if not (views := next(filter(fits, _forms(medium, processor, wanted[0])), None)):
-        raise Unsupported("its processor cuts or scales a picture in a way that the loader lacks")
+        raise Unsupported("its processor cuts or scales a picture in a way that the runtime lacks")
     tokenizer = processor.tokenizer
     spelling = tokenizer.convert_ids_to_tokens(medium.token)
     marks = filter(None, (spelling, getattr(processor, "boi_token", None)))
@@ -63,7 +63,7 @@ def with_views(medium: Medium, processor: Any) -> Medium:
             }
             views = replace(views, wording=wording)
             return replace(medium, views=asdict(views), placeholder=mark, spelling=spelling)
-    raise Unsupported("its processor marks a picture's place in a way that the loader lacks")
+    raise Unsupported("its processor marks a picture's place in a way that the runtime lacks")
 
 
 def with_single_tokens(ids: list[int], token: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the loader must know of a model's configuration."""
+"""What the runtime must know of a model's configuration."""
 
 from dataclasses import fields
 from typing import Any
@@ -12,7 +12,7 @@ _SPEECH = (
     "lang_to_id", "task_to_id", "no_timestamps_token_id", "language", "task", "return_timestamps",
     "max_initial_timestamp_index",
 )  # fmt: skip
-# Settings that change the tokens and that the loader lacks, each with the value that does nothing.
+# Settings that change the tokens and that the runtime lacks, each with the value that does nothing.
 _NOT_FOLLOWED = {
     "num_beam_groups": 1, "num_return_sequences": 1, "typical_p": 1, "min_p": 0, "top_h": 0,
     "epsilon_cutoff": 0, "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1,
@@ -55,7 +55,7 @@ def generation_settings(model: Any) -> dict[str, Any]:
 def _not_followed(key: str, value: Any, plain: Any) -> Finding:
     return Finding(
         "generation-setting",
-        f"the loader does not follow {key}={value} of the generation config",
+        f"the runtime does not follow {key}={value} of the generation config",
         why="its text would not be the model's",
         next=f"to do without the setting, add --generation {key}={plain}; "
         f"from Python, set model.generation_config.{key} = {plain}",

@@ -130,9 +130,9 @@ class OtherCases:
         first, last = self._needed[0].values, self._entry.examples[-1]
         sized = [x for x in self._arguments if "?" in (x.shape or ())]
         for number, example in enumerate((first, last)):
-            yield from self._fresh("fresh inputs", example, {}, rows, number)
+            yield from self._fresh("random inputs", example, {}, rows, number)
             for shapes in self._other_shapes(sized, number) if sized else ():
-                label = f"fresh inputs of shapes {[*shapes.values()]}"
+                label = f"random inputs of shapes {[*shapes.values()]}"
                 yield from self._fresh(label, example, shapes, rows, 2)
 
     def for_other_paths(self, path: Path) -> Iterator[Case]:

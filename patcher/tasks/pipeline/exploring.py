@@ -250,7 +250,7 @@ class Explorer:
             else:
                 raise _Again
         is_usual = (
-            case.label == "fresh inputs" and text in self.claims(each) and not claim.is_small_case
+            case.label == "random inputs" and text in self.claims(each) and not claim.is_small_case
         )
         is_loop = not (is_new or claim.is_small_case or case.is_probe or has_path)
         if (is_usual or is_loop) and self._seeks_paths:

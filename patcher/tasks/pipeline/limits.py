@@ -1,4 +1,4 @@
-"""Tells the user what the loader of a pipeline will refuse."""
+"""Tells the user what the runtime of a pipeline will refuse."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ def warnings_of(each: Explored) -> Iterator[Finding]:
             yield Finding("guard", message, "warning", why=why, next=advice)
     for claim in each.ways[0].path.conditions.values():
         if claim.is_asked and not each.has_forked_at(claim):
-            advice = "the loader refuses other inputs; an example that is one adds a path for them"
+            advice = "the runtime refuses other inputs; an example that is one adds a path for them"
             message = f"the files assume that {claim.condition}"
             yield Finding("guard", message, "warning", claim.origin, next=advice)
 
