@@ -54,7 +54,8 @@ export is refused with the reason.
 These hold throughout:
 
 - ncnn computes in float32. Integers are exact up to 16,777,216, and a guard refuses more.
-- [Extreme values](../verification.md#extreme-values), such as a zero divisor, give PyTorch's result.
+- [Extreme values](../verification.md#extreme-values), such as a zero divisor, give PyTorch's
+  result.
 - A result whose size follows values is padded, or
   [the model is cut there](../detection.md#sizes-that-follow-values). It is also cut at a
   sort, a search or a scatter that is past its limit, which the runtime then does.

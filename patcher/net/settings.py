@@ -55,6 +55,10 @@ class Crop(IntEnum):
     STARTS, ENDS, AXES, STARTS_FORMULA = -23309, -23310, -23311, 19
 
 
+class Slice(IntEnum):
+    SIZES, AXIS = -23300, 1
+
+
 class Padding(IntEnum):
     TOP, BOTTOM, LEFT, RIGHT = range(4)
 

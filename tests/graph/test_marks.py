@@ -20,7 +20,7 @@ def test_attention_and_experts(tmp_path):
     )
     work = work_in(T.MixtralModel(config).eval(), torch.randint(96, (1, 6)), tmp_path)
     assert ("SDPA", "attention") in work
-    assert work.count(("Gemm", "experts")) == 4
+    assert work[-3] == ("BinaryOp", "experts")  # their last layer stands for the shortcut
     assert ("Gemm", "") in work
 
 

@@ -141,7 +141,7 @@ def test_a_quantised_file_with_no_int8_layer_in_ncnn_is_written_in_float(cli):
 def test_a_refusal_by_a_later_stage_speaks_of_the_file(cli):
     x = randn(1, 9000)
     file = File.computing("h = Relu(x) [culprit] values, places = TopK(h, k)", {"x": x}, k=[9000])
-    printed = file.convert(cli, [x], "--max-count", "9", status=1)  # which asks for one graph
+    printed = file.convert(cli, [x], words=["--max-count=9"], status=1)  # which asks for one graph
     assert "the ONNX operator TopK cannot be converted" in printed
     assert "culprit" in printed and "cut the file at h" in printed
 

@@ -1,5 +1,7 @@
 """Prompts, padding, settings and text, where transformers and tokenizers are the judges."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -47,14 +49,16 @@ def test_equal_prompts_give_different_samples_under_one_seed(decoder):
     assert first != second
 
 
-def test_beams_are_refused_with_the_way_to_greedy_text(cli):
+def test_a_setting_is_refused_with_the_way_to_do_without(cli):
     model = llama()
-    model.generation_config.num_beams = 4
+    model.generation_config.exponential_decay_length_penalty = 2, 1.5
     model, _ = save_with_tokenizer(model, "m")
     words = "convert", "hf:m", "--task", "generate", "fp16=0"
-    assert "add --generation num_beams=1" in cli(*words, status=1).stdout
-    cli(*words, "--generation", "num_beams=1")
-    assert_same_ids(model, patcher.load("m"), input_ids=PROMPT, num_beams=1)
+    advice = "--generation exponential_decay_length_penalty=None"
+    assert advice in cli(*words, status=1).stdout
+    cli(*words, *advice.split())
+    model.generation_config.exponential_decay_length_penalty = None
+    assert_same_ids(model, patcher.load("m"), input_ids=PROMPT)
     said = cli("generate", "m", "w7", "--max-new-tokens", 3)
     assert "The text was cut before its end: --max-new-tokens" in said.stdout
 
@@ -122,7 +126,9 @@ def test_whispers_prompt(forced, tmp_path):
 def shipped(own, folder):
     own.save_pretrained(folder)
     model = type("Model", (), {"name_or_path": str(folder)})
-    described, findings = save_tokenizer(model, folder / "ours.json")
+    described, findings = save_tokenizer(
+        model, folder / "ours.json", SimpleNamespace(processor=None)
+    )
     assert findings == []
     return loader.Tokenizer(folder / "ours.json", described["chat"], described["text"])
 

@@ -7,6 +7,7 @@ from patcher.net.linear import matrix_of
 from patcher.net.net import Net, Step, chain
 from patcher.net.precision import with_mask
 from patcher.net.settings import ACTIVATION, ACTIVATION_VALUES, FEATURE_MASK, Gemm, Shape
+from patcher.net.siblings import join_siblings
 from patcher.net.weights import Weight
 
 _ACTIVATIONS = {1: "ReLU", 2: "ReLU", 3: "Clip", 4: "Sigmoid", 5: "Mish", 6: "HardSwish"}
@@ -27,7 +28,7 @@ def ready_to_quantize(net: Net, shapes: Shapes) -> Net:
             return [layer.with_settings({Gemm.TRANSPOSES_B: 1}, weights=(turned, *rest))]
         return [layer]
 
-    return net.rewritten(change).rewritten(split_attention)
+    return join_siblings(net.rewritten(change).rewritten(split_attention))
 
 
 def _as_gemm(layer: Layer, shape: tuple[int, ...]) -> list[Layer]:
