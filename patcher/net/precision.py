@@ -14,13 +14,13 @@ from patcher.net.settings import FEATURE_MASK, Shape
 from patcher.net.weights import Weight
 
 FP32_SUMS = 1  # of values that are stored in fp16
-_NO_VULKAN = 16
+NO_VULKAN = 16
 NO_WINOGRAD = 64
 # No fp16, no bf16 and no Vulkan: on a GPU, ncnn never converts between two layers.
-FP32_ON_THE_CPU = FP32_SUMS | 2 | 4 | _NO_VULKAN
+FP32_ON_THE_CPU = FP32_SUMS | 2 | 4 | NO_VULKAN
 # ncnn does not cast the input of a masked layer either. A Tile with no settings does nothing and
 # has no fp16 form, so one in front of the layer forces the cast.
-_CAST = "Tile", {FEATURE_MASK: _NO_VULKAN}
+_CAST = "Tile", {FEATURE_MASK: NO_VULKAN}
 
 
 @dataclass(frozen=True)

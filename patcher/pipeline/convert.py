@@ -20,7 +20,7 @@ from patcher.precision.quantize.goals import (
     left_in_float,
     quantization_of,
 )
-from patcher.precision.summary import precision_report, with_forms
+from patcher.precision.summary import precision_report, with_forms, with_round_trips
 from patcher.precision.whole import precise_to_the_end
 from patcher.report.findings import Finding
 from patcher.report.summary import Report
@@ -74,6 +74,7 @@ def convert(
                 # Retry: nobody asked for int8, so the float files will do.
                 journal.add([left_in_float(error)])
 
+        journal.report = with_round_trips(journal.report, bundle)
         tests = cases.sets[0]
         asked = on_request(tests, bundle.nets, options, targets, must_match=proof is floats)
         journal.add(proved(proof.files, asked, workspace, cases.explain).report)

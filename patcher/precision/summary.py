@@ -1,5 +1,6 @@
 """Tells which layers were kept in fp32, and what that costs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from patcher.bundle.bundle import Bundle, Graph
 from patcher.devices.device import Device
 from patcher.net.kinds import is_product, multiply_adds
+from patcher.net.round_trips import cause_of, round_trips
 from patcher.precision.choosing import Choice
 from patcher.report.findings import Finding
 from patcher.report.summary import KeptLayer, LayerRecord, PrecisionSummary, Report
@@ -47,6 +49,13 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
     is_weighed = len(weights) == len(shares) and any(weights)
     whole = float(np.average(shares, weights=weights)) if is_weighed else min(shares)
     return Report(findings, precision=PrecisionSummary(whole, listed, predicted, evidence))
+
+
+def with_round_trips(report: Report, bundle: Bundle) -> Report:
+    """Of one call of each graph, as it is stored."""
+    trips = Counter(cause_of(layer) for net in bundle.nets() for layer in round_trips(net))
+    precision = report.precision and replace(report.precision, gpu_round_trips=dict(trips))
+    return replace(report, precision=precision)
 
 
 def with_forms(layers: Sequence[LayerRecord], bundle: Bundle) -> list[LayerRecord]:

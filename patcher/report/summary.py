@@ -68,6 +68,12 @@ class PrecisionSummary:
     in_fp32: list[KeptLayer]
     predicted_error: float
     evidence: str  # what was run, and what was only predicted
+    gpu_round_trips: dict[str, int] = field(default_factory=dict)  # by their cause
+
+    @property
+    def on_vulkan(self) -> str:
+        causes = ", ".join(f"{count} for {x}" for x, count in self.gpu_round_trips.items())
+        return causes and f"On Vulkan, values make round trips to the CPU: {causes}"
 
     @property
     def headline(self) -> str:
@@ -83,7 +89,12 @@ class PrecisionSummary:
         for layer in self.in_fp32:
             by_reason[layer.reason].append(layer.name)
         reasons = [f"{_some_of(names)} kept in fp32: {why}" for why, names in by_reason.items()]
-        return [self.headline, *reasons[:_REASONS_SHOWN], self.evidence]
+        return [
+            self.headline,
+            *reasons[:_REASONS_SHOWN],
+            self.evidence,
+            *filter(None, [self.on_vulkan]),
+        ]
 
 
 @dataclass(frozen=True)
