@@ -69,6 +69,11 @@ def _origins(steps: Sequence[Step], matches: Matches) -> dict[str, Origin]:
                 pending += node.all_input_nodes
         first = min(own, key=lambda node: (_only_moves(node), node), default=None)
         origins[step.name] = Origin() if first is None else origin_of(first)
+    writers = {blob: step.name for step in steps for blob in step.outputs}
+    for step in (x for x in steps if x.kind == "Slice" and x.inputs[0] in writers):
+        # Joined layers have no call of their own, and belong to the module around theirs.
+        if origins[joined := writers[step.inputs[0]]] == Origin():
+            origins[joined] = Origin(origins[step.name].module.rpartition(".")[0])
     return origins
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-_WORDS = 512  # of 64 bits, in a block
-_BLOCK = 8 * _WORDS
+# A word has half the bits of its key. With all 64, changes to two words' top bits would cancel.
+_WORDS = 1024  # of 32 bits, in a block
+_BLOCK = 4 * _WORDS
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -26,7 +27,7 @@ def digest(content: Any) -> str:
     """`content` is bytes or a mapped file. All sums are modulo 2^64, with zeros after the end."""
     whole = len(content) // _BLOCK
     last = bytes(content[whole * _BLOCK :]).ljust(_BLOCK, b"\0")
-    parts = np.frombuffer(content, "<u8", whole * _WORDS), np.frombuffer(last, "<u8")
+    parts = np.frombuffer(content, "<u4", whole * _WORDS), np.frombuffer(last, "<u4")
     sums = np.concatenate([np.einsum("ij,j", x.reshape(-1, _WORDS), _keys(_WORDS)) for x in parts])
     return f"{len(content)}:{int(_mixed(sums) @ _keys(len(sums))):016x}"
 

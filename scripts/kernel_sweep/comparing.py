@@ -25,6 +25,7 @@ from patcher.toolchain.files import scratch_folder
 # Of the largest result. Rounding stays below these, and a value from a wrong place is far above.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.04}
 _WINOGRAD_GAIN = 2.5  # that form magnifies rounding, which `precision/simulation.py` predicts
+_BATCH = 100  # cases in one process, whose start takes far longer than a case does
 _LEVELS = 32  # inputs are multiples of one over this, which fp16 and int8 both hold exactly
 
 Result = np.ndarray | str  # a string says why there is none
@@ -74,22 +75,31 @@ def _random(case: Case) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(str(case).encode()))
 
 
-def _result_of(case: Case, net: Net, device: Device) -> Result:
-    random, inputs, blobs = _random(case), [], []
-    for number, shape in enumerate(case.shapes):
-        dtype, name = "int32" if case.kind == "Embed" else "float32", f"in{number}"
-        inputs.append(
-            (np.trunc(random.uniform(*case.values, shape) * _LEVELS) / _LEVELS).astype(dtype)
-        )
-        blobs.append(Blob(name, name, [*shape], dtype, dtype, None))
-    threads = int(random.choice((1, 1, 1, 2)))  # which changes how the work is cut into tiles
+def _inputs_of(case: Case) -> list[np.ndarray]:
+    random, dtype = _random(case), "int32" if case.kind == "Embed" else "float32"
+    drawn = (random.uniform(*case.values, shape) for shape in case.shapes)
+    return [(np.trunc(x * _LEVELS) / _LEVELS).astype(dtype) for x in drawn]
+
+
+def _results_of(pairs: Sequence[tuple[Case, Net]], device: Device) -> list[Result]:
+    """The nets run side by side as one. If that fails, each half runs by itself."""
+    layers, inputs = [], {}
+    for number, (case, net) in enumerate(pairs):
+        for x in net:
+            read, written = (tuple(f"{b}_{number}" for b in y) for y in (x.inputs, x.outputs))
+            layers.append(replace(x, name=f"{x.name}_{number}", inputs=read, outputs=written))
+        inputs |= {f"in{place}_{number}": x for place, x in enumerate(_inputs_of(case))}
+    blobs = [Blob(n, n, [*x.shape], x.dtype.name, x.dtype.name, None) for n, x in inputs.items()]
     with scratch_folder() as folder:
-        files = Files.of_net(net, Ports("forward", "", "", blobs, []), folder)
+        files = Files.of_net(Net(tuple(layers)), Ports("forward", "", "", blobs, []), folder)
         try:
-            found = np.array(replace(device, threads=threads).blobs(files, [inputs])[0]["out0"])
+            (found,) = device.blobs(files, [[*inputs.values()]])
         except ExportError as error:
-            return error.findings[0].message
-    return found if found.size else "ncnn gives no result"
+            if not (half := len(pairs) // 2):
+                return [f"{error.findings[0].message} {error.findings[0].log}"]
+            return _results_of(pairs[:half], device) + _results_of(pairs[half:], device)
+        results = [np.array(found[f"out0_{number}"]) for number in range(len(pairs))]
+    return [x if x.size else "ncnn gives no result" for x in results]
 
 
 def differences(
@@ -100,16 +110,18 @@ def differences(
 ) -> list[tuple[Case, str, str]]:
     """Each case that differs, with the precision and how. `change` is made to ARM's nets alone."""
     found = []
-    for case, net in zip(cases, map(net_of, cases), strict=True):
-        wanted = _result_of(case, net, Device(arm.timeout))
+    for number, start in enumerate(range(0, len(cases), _BATCH)):
+        pairs = [(case, net_of(case)) for case in cases[start : start + _BATCH]]
+        threads = 1 + (number % 4 == 3)  # which changes how the work is cut into tiles
+        wanted = _results_of(pairs, Device(arm.timeout, threads=threads))
         for precision in precisions:
-            got = _result_of(
-                case, change(net), replace(arm, options=() if precision == "fp32" else None)
-            )
-            tolerance = TOLERANCES["fp16" if case.form else precision]
-            gain = _WINOGRAD_GAIN if any(map(may_use_winograd, net)) and not case.form else 1
-            if how := _difference(wanted, got, tolerance * gain):
-                found.append((case, precision, how))
+            device = replace(arm, threads=threads, options=() if precision == "fp32" else None)
+            got = _results_of([(case, change(net)) for case, net in pairs], device)
+            for (case, net), *results in zip(pairs, wanted, got, strict=True):
+                tolerance = TOLERANCES["fp16" if case.form else precision]
+                gain = _WINOGRAD_GAIN if any(map(may_use_winograd, net)) and not case.form else 1
+                if how := _difference(*results, tolerance * gain):
+                    found.append((case, precision, how))
     return found
 
 

@@ -153,7 +153,7 @@ def test_text_of_any_length_from_memory_with_awkward_names(exported, run):
     ):
         assert complaint in next(lines)
     assert_printed(lines, loaded(ids, mask).values())
-    assert next(lines) == "ids must lie within [0, 49]"
+    assert next(lines) == "ids must be integers that lie within [0, 49]"
     assert "mask must be" in next(lines)
 
 

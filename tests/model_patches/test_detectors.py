@@ -10,7 +10,11 @@ import patcher
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", MAKERS)
+# The two with a ResNet-50 take minutes.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.sweep] * (x in ("retinanet", "fcos"))) for x in MAKERS],
+)
 def test_a_detector(name, tmp_path):
     model, (example, unseen) = detector(name), torch.rand(2, 3, SIDE, SIDE)
     patcher.export(model, tmp_path / "m.pt", ([example],), fp16=False)

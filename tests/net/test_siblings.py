@@ -38,5 +38,8 @@ def test_siblings_are_joined(widths, count, tmp_path):
 
 @pytest.mark.slow
 def test_a_decoders_block_has_four_products(tmp_path):
-    exported(model := llama(), tmp_path, quantize="int8", max_loss=5)
+    loaded, _ = exported(model := llama(), tmp_path, quantize="int8", max_loss=5)
+    (modules,) = loaded.manifest.modules.values()
+    joined = [x.rpartition(".")[2] for name, x in modules.items() if name.endswith("_joined")]
+    assert joined == ["self_attn", "mlp"] * model.config.num_hidden_layers
     assert products_in(tmp_path) == 4 * model.config.num_hidden_layers + 1

@@ -37,9 +37,9 @@ public:
     }
 
 private:
-    static constexpr size_t words = 512;
+    static constexpr size_t words = 1024;
     uint64_t keys[words], size = 0, total = 0;
-    unsigned char block[8 * words];
+    unsigned char block[4 * words];
 
     static uint64_t mixed(uint64_t word) {
         for (int round = 0; round < 2; round++) word = (word ^ word >> 32) * 0x9E3779B97F4A7C15u;
@@ -49,9 +49,10 @@ private:
     static uint64_t key(uint64_t place) { return mixed(place + 1) | 1; }
 
     uint64_t share(const unsigned char* bytes) const {
-        uint64_t sum = 0, word;
+        uint64_t sum = 0;
         for (size_t i = 0; i < words; i++) {
-            std::memcpy(&word, bytes + 8 * i, 8);
+            uint32_t word;
+            std::memcpy(&word, bytes + 4 * i, 4);
             sum += word * keys[i];
         }
         return mixed(sum) * key(size / sizeof block);
