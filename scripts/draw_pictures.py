@@ -72,7 +72,7 @@ def draw_report(scratch: Path) -> None:
     """Of the tutorial's model."""
     model = re.search(r"(?ms)^# pets.py\n.*?(?=^```)", (DOCS / "tutorial.md").read_text())
     (scratch / "pets.py").write_text(model[0])
-    words = "convert", "pets.py:build", "--report", "report.html"
+    words = "convert", "pets.py:pets", "--report", "report.html"
     subprocess.run([sys.executable, "-m", "patcher", *words], cwd=scratch, check=True)
     shot = f"--screenshot={DOCS / 'pictures' / 'report.png'}"
     options = "--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=900,820"
