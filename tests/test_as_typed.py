@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import skimage.data
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
@@ -84,7 +85,7 @@ def test_the_tutorial(shell, checkout):
 @pytest.mark.parametrize(("python", "torch"), [("3.11", "torch==2.9.1"), ("3.13", "torch")])
 def test_the_readme(python, torch, checkout, tmp_path):
     """At both ends of the supported range. It needs micromamba, and downloads models."""
-    skimage, home = pytest.importorskip("skimage"), tmp_path / "python"
+    home = tmp_path / "python"
     run("bash", f"source scripts/environment.sh; use_python {home} {python} pip {torch}", checkout)
     (checkout / "photos").mkdir()
     for name in ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry"):
