@@ -260,7 +260,7 @@ def bench(
 ) -> None:
     """Measure load time, latency, peak memory and the time by module, here or on a device."""
     with Output(as_json) as shown:
-        from patcher.pipeline.bench import bench
+        from patcher.cli.benching import bench
         from patcher.toolchain.files import require_writable
 
         require_writable([report] if report else [])

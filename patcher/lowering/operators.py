@@ -46,7 +46,7 @@ class _Crash(Exception):
 
     @staticmethod
     def of(patch: Patch, error: Exception) -> "_Crash":
-        advice = "please report it" if patch.is_built_in else "mend it, or raise Unsupported in it"
+        advice = "please report it" if patch.is_built_in else "fix it, or raise Unsupported in it"
         return _Crash(
             f"the rule {patch.name} failed with {summarize(error)}",
             f"this is a fault in the rule: {advice}",

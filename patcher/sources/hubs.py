@@ -52,7 +52,7 @@ def from_hugging_face(name: str, trust_remote_code: bool, as_pipeline: bool = Fa
     if is_guess and (unused := sorted(loading["unexpected_keys"])):
         raise UsageError(
             f"{name} is saved as a class that transformers lacks, and as {type(model).__name__} "
-            f"it would lose {_some(unused)}; mend `architectures` in its config.json"
+            f"it would lose {_some(unused)}; fix `architectures` in its config.json"
         )
     first, second = (_usual_inputs(model, which) for which in (0, 1))
     _require_weights(name, model, sorted(loading["missing_keys"]), first)
@@ -105,7 +105,7 @@ def _require_weights(name: str, model: Any, missing: list[str], inputs: dict[str
     if any(x.isnan().any() for x in outputs):
         raise UsageError(
             f"{name} lacks {_some(list(weights))}, which {type(model).__name__} would make up at "
-            "random; mend `architectures` in its config.json, or convert a trained checkpoint"
+            "random; fix `architectures` in its config.json, or convert a trained checkpoint"
         )
 
 

@@ -140,7 +140,7 @@ class PipelineRecorder(ModelRecorder):
                 return family(args[0], args[1] * kwargs["alpha"])
         if (result := hosted_result(self, op, args, kwargs)) is None:
             if is_sized_by_values(op, args, self.varies):
-                why = "the size of its result follows the values, and the host has no such function"
+                why = "the size of its result follows the values, and the runtime cannot compute it"
                 self.refuse("unsupported-op", f"{family} cannot be converted to ncnn", why)
             result = super().call(op, args, kwargs)
         return _real_if_empty(result) if isinstance(result, Tensor) else result

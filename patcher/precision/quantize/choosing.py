@@ -134,7 +134,7 @@ def quantize(
         raise ExportError([Finding("quantize", f"the model has no {kinds} or table to quantise")])
 
     with written({}) as floats:
-        step(f"Measuring the harm of each of {len(forms)} layers")
+        step(f"Measuring the loss from each of {len(forms)} layers")
         probed = _affordable(
             samples, graph, sum(work.values()) * len(forms) / 2, _PROBE_WORK, _MOST_PROBED
         )

@@ -54,7 +54,7 @@ def with_habits(
         message = (
             f"the runtime's text would not be that of the model's own `generate`: {difference}"
         )
-        why = "the generation config has a setting, or the model a habit, that the runtime lacks"
+        why = "the runtime lacks a setting of the generation config, or a step of the model"
         raise ExportError([Finding("generation-setting", message, why=why)])
     if name == "input_ids":
         sides, padding = (0, 3) if source else (3, 0), settings.pad_token_id
