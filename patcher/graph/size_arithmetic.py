@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -25,6 +27,7 @@ def _power(base: Any, exponent: Any) -> Any:
     return math.prod([base] * (exponent - 1), start=base) if is_count else base**exponent
 
 
+_LARGEST_DENOMINATOR = 4096
 _DIVISIONS, _MODULI = ("FloorDiv", "CleanDiv"), ("Mod", "PythonMod")
 _ROUND_DOWN = ("FloorToInt", "floor", "TruncToInt")  # sizes are not negative
 _ROUND_UP = ("CeilToInt", "ceiling")
@@ -84,10 +87,16 @@ def _as_whole_division(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basi
     return top + (bottom - 1 if kind in _ROUND_UP else 0), bottom
 
 
+def as_written(factor: np.floating) -> Fraction:
+    """The ratio that a factor stands for. The digits of 1/300 would overflow ncnn's integers."""
+    simple = Fraction(float(factor)).limit_denominator(_LARGEST_DENOMINATOR)
+    return simple if type(factor)(simple) == factor else Fraction(str(factor))
+
+
 def _as_fraction(expression: sympy.Basic) -> sympy.Basic:
     kind = type(expression).__name__
     if expression.is_Float:
-        return sympy.Rational(str(float(expression)))
+        return sympy.Rational(as_written(np.float64(expression)))
     if kind in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv", "ToFloat"):
         return _FUNCTIONS[kind](*map(_as_fraction, expression.args))
     return expression

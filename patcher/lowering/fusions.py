@@ -46,14 +46,16 @@ def _normalized(x: Tensor, spread: Any, root: Any) -> Tensor | None:
     factors = mean and made_by(mean[0], aten.square.default, aten.mul.Tensor)
     if not (terms and factors and all(isinstance(f, Tensor) and _is_same(f, x) for f in factors)):
         return None
-    if _mean_of(terms[0]) is None or not is_fixed(*x.shape[-1:]):
-        raise NotFused("a norm stays several layers, as it is not along a last axis of fixed size")
     if (eps := _number(terms[1])) is None:
         raise NotFused("a norm stays several layers, as its epsilon is not one constant")
-    centred = made_by(x, aten.sub.Tensor)
-    if centred and _is_same(_mean_of(centred[1]), centred[0]):
-        return F.layer_norm(centred[0], x.shape[-1:], eps=eps)
-    return F.rms_norm(x, x.shape[-1:], eps=eps)
+    centred, is_last = made_by(x, aten.sub.Tensor), _mean_of(terms[0]) is not None
+    source = centred[0] if centred and _is_same(_mean_of(centred[1]), centred[0]) else None
+    if is_last and is_fixed(*x.shape[-1:]):
+        norm = F.rms_norm if source is None else F.layer_norm
+        return norm(x if source is None else source, x.shape[-1:], eps=eps)
+    if is_last and source is not None and x.ndim == 3 and is_fixed(x.shape[1]):  # over time
+        return aten.group_norm(source, x.shape[1], None, None, eps)
+    raise NotFused("a norm stays several layers, as it is not along a last axis of fixed size")
 
 
 def _absorbed(op: Any, x: Tensor, vector: Any) -> Tensor | None:

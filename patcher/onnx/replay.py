@@ -14,6 +14,7 @@ from patcher.onnx.advice import cut_at
 from patcher.onnx.choices import RUN, Run, held
 from patcher.onnx.definitions import body_of, by_reference
 from patcher.onnx.fusions import fuse
+from patcher.onnx.ordering import in_program_order
 from patcher.onnx.size_arithmetic import on_sizes
 from patcher.onnx.steps import Opsets, Plan, Step, plan_of
 from patcher.onnx.values import as_tensor, is_known, known
@@ -58,6 +59,7 @@ def _simplify(plan: Plan, outer: Mapping[Any, Tensor]) -> None:
     plan.steps = left
     plan.constants.update({value: outer[value] for value in plan.needs() if value in outer})
     fuse(plan)
+    plan.steps = in_program_order(plan)
 
 
 def _folded(step: Step, inputs: list[Any], opsets: Opsets) -> tuple[Any, ...]:

@@ -9,10 +9,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from patcher.graph.host_calls import AS_HOST_FUNCTION, ModuleCall
 from patcher.partition.forms import Slot, form_of, slots_of
+from patcher.partition.phases import leading_to, phase_turns
 from patcher.partition.tape import Op, Tape, Value
 
 _ALWAYS_AN_ANCHOR = 4096  # elements
@@ -28,12 +29,13 @@ class Block:
     runs: list[list[Op]]
     weights: int = 0  # of its anchors; glue has none
     work: int = 0  # multiply-adds of one run, roughly
+    makes_a_phase: bool = False
 
 
-def cut(tapes: Sequence[Tape], by_shape: bool) -> tuple[list[Tape], list[Block]]:
+def cut(tapes: Sequence[Tape], by_shape: bool, at_phases: bool) -> tuple[list[Tape], list[Block]]:
     """The tapes, with more operations on the host where no shared graph could do them."""
     while True:
-        cutter = _Cutter([op for tape in tapes for op in tape.ops], by_shape)
+        cutter = _Cutter([op for tape in tapes for op in tape.ops], by_shape, at_phases)
         blocks = cutter.blocks()
         if not (sites := {*map(_site, cutter.unshareable(blocks))}):
             return [*tapes], blocks
@@ -48,7 +50,7 @@ def _site(op: Op) -> Hashable:
 
 
 class _Cutter:
-    def __init__(self, ops: list[Op], by_shape: bool) -> None:
+    def __init__(self, ops: list[Op], by_shape: bool, at_phases: bool) -> None:
         self._ops, numbers = ops, dict[Hashable, int]()
         self._slots = {op: [] if op.is_on_host else slots_of(op) for op in ops}
         self._forms = [
@@ -72,6 +74,9 @@ class _Cutter:
             self._places[self._forms[place]].append(place)
             for call in ops[place].scope:
                 self._inside[call].append(place)
+        layers = {ops[place] for place in self._anchors}
+        self._turns = phase_turns(ops, layers) if at_phases else set()
+        self._for_phases = leading_to(self._turns, ops, layers)
 
     def blocks(self) -> list[Block]:
         blocks, is_taken = [], [op.is_on_host for op in self._ops]
@@ -85,11 +90,14 @@ class _Cutter:
                 for start in starts:
                     is_taken[start : start + length] = [True] * length
         glue: dict[Hashable, Block] = {}
-        for taken, group in groupby(range(len(self._ops)), is_taken.__getitem__):
+        stretches = [*zip(is_taken, accumulate(op in self._turns for op in self._ops), strict=True)]
+        for (taken, _), group in groupby(range(len(self._ops)), stretches.__getitem__):
             if not taken:
                 start, length = (places := [*group])[0], len(places)
                 key = *self._forms[start : start + length], *self._wiring(start, 0, length)
-                glue.setdefault(key, Block([])).runs.append(self._ops[start : start + length])
+                run = self._ops[start : start + length]
+                new = Block([], makes_a_phase=not self._for_phases.isdisjoint(run))
+                glue.setdefault(key, new).runs.append(run)
         return [*blocks, *glue.values()]
 
     def unshareable(self, blocks: Sequence[Block]) -> Iterator[Op]:
@@ -160,9 +168,11 @@ class _Cutter:
         return min(weights, coming) >= self._total * _OWN_GRAPH_SHARE
 
     def _agree(self, starts: Sequence[int], first: int, end: int) -> bool:
-        """Whether the runs from these starts are alike in this range, with no step of the host."""
+        """Whether the runs from these starts are alike in this range, and may be in a core."""
         forms = [self._forms[start + first : start + end] for start in starts]
         if -1 in forms[0] or any(each != forms[0] for each in forms):
+            return False
+        if any(self._for_phases.intersection(self._ops[n + first : n + end]) for n in starts):
             return False
         return len({(*self._wiring(start, first, end),) for start in starts}) == 1
 

@@ -28,10 +28,14 @@ class Partition:
 
 
 def partition(
-    tapes: Sequence[Tape], outputs: Sequence[list[str]], root: nn.Module, by_shape: bool
+    tapes: Sequence[Tape],
+    outputs: Sequence[list[str]],
+    root: nn.Module,
+    by_shape: bool,
+    at_phases: bool,
 ) -> Partition:
     """With `by_shape`, calls at different fixed sizes do not share a graph."""
-    tapes, blocks = cut(tapes, by_shape)
+    tapes, blocks = cut(tapes, by_shape, at_phases)
     readers: dict[object, list[Op]] = defaultdict(list)
     for op in (op for tape in tapes for op in tape.ops):
         for operand in op.reads():

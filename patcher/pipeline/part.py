@@ -30,6 +30,7 @@ from patcher.net.faults import avoid_faults, faults_in
 from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.net.shortcuts import without_landmarks
+from patcher.net.signals import convolve_signals_as_rows
 from patcher.net.survey import shapes_in
 from patcher.pipeline.proving import require_right_graph
 from patcher.precision.choosing import as_glue, choose_precision, without_winograd_if_better
@@ -193,7 +194,7 @@ def _optimised(
 ) -> Net:
     """The net passes."""
     example, here = built.prepared.tests.trials[0], workspace.here
-    net = keep_packing_in_reshapes(built.net, ports.inputs)
+    net = convolve_signals_as_rows(keep_packing_in_reshapes(built.net, ports.inputs))
     if any(faults_in(net, {})):
         files = Files.of_net(net, ports, workspace.folder)
         net = avoid_faults(net, fixed_shapes(files, here, example))

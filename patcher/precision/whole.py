@@ -56,6 +56,10 @@ def precise_to_the_end(
             _within(x, tests, x.predicted_error / factor)
             for x, tests in zip(choices, own_tests, strict=True)
         ]
+        # Errors grow on their way, and they tip counts, so the last network's matter least.
+        last = max((n for n, x in enumerate(choices) if x.predicted_error), default=0)
+        if any(x.predicted_error for x in choices[:last]):
+            yield [x if n == last else _in_fp32(x, _ADDS_UP) for n, x in enumerate(choices)]
         for rounds_weights in (True, False) if tolerances.fp16 else (False,):
             yield [_in_fp32(x, replace(_ADDS_UP, rounds_weights=rounds_weights)) for x in choices]
 

@@ -64,7 +64,8 @@ class Finding:
         lines = [f"{prefix}{self.severity}[{self.code}] {self.message}"]
         if self.origin.source:
             lines.append(f"    {self.origin.source}")
-        place = self.origin.place + (f", and {self.count - 1} more" if self.count > 1 else "")
+        more = f", and {self.count - 1} more" if self.count > 1 and self.origin.place else ""
+        place = self.origin.place + more
         log = "\n".join(self.log.strip().splitlines()[-LOG_LINES_SHOWN:])
         for label, text in (("in", place), ("why", self.why), ("next", self.next), ("log", log)):
             if text:

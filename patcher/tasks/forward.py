@@ -32,7 +32,7 @@ _ABOUT_COUNTS = re.compile(
 
 
 class Forward(Plan):
-    """Where a size follows values and no one graph is right for all, it is cut like a pipeline."""
+    """It is cut like a pipeline where a count or a phase keeps one graph from being right."""
 
     def __init__(
         self, subject: Subject, options: Options, scratch: Path, may_cut: bool = True
@@ -46,12 +46,15 @@ class Forward(Plan):
 
     def instead(self, error: ExportError, part: Part | None) -> Plan | None:
         errors = [finding for finding in error.findings if finding.is_error]
-        if not (self._may_cut and all(map(_may_be_about_counts, errors))):
+        is_about_counts = all(map(_may_be_about_counts, errors))
+        if not (self._may_cut and (is_about_counts or errors[0].code == "mismatch")):
             return None
         is_guess = errors[0].message == GUESSED
         padded = Forward(self.subject, self.options, self.scratch, False) if is_guess else None
         with suppress(PatcherError):
-            return Pipelines.cutting(self.subject, self.options, self.scratch, padded) or padded
+            cut = Pipelines.cutting(self.subject, self.options, self.scratch, padded)
+            if cut.has_unsteady_phase or (is_about_counts and cut.has_counts):
+                return cut
         return padded
 
     def link(self, graphs: Sequence[Graph]) -> Bundle:

@@ -104,5 +104,5 @@ def worst_by_output(
     """Each output's worst error, with the first trial on which it fails and how."""
     for name, column in zip(names, zip(*by_trial, strict=True), strict=True):
         failed = next((trial for trial, each in enumerate(column) if not each.passes), None)
-        error = OutputError(name, max(each.error for each in column), column[0].tolerance)
-        yield error, failed, column[failed or 0].detail
+        worst = max(column, key=lambda each: each.error / (each.tolerance or 1))
+        yield OutputError(name, worst.error, worst.tolerance), failed, column[failed or 0].detail

@@ -164,7 +164,7 @@ def _floats(
         if finite[0] == finite[-1] or finite.size <= _TOO_FEW_TO_TELL:
             drawn = (drawn if finite.any() else 1) * rng.uniform(0.1, 1, size)
         if finite[0] < 0 < finite[-1]:
-            drawn *= rng.choice([-1, 1], size)
+            drawn = drawn * rng.choice([-1, 1], size) + 0.0  # ncnn loses the sign of a zero
     if finite.size < values.size:
         resampled = rng.choice(values.ravel(), size)
         drawn = np.where(np.isfinite(resampled), drawn, resampled)

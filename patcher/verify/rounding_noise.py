@@ -10,7 +10,7 @@ from torch.fx import Node
 from patcher.graph.evaluate import computer, run_nodes
 from patcher.graph.ir import Program
 
-_LAST_PLACES = 2.0**-22
+LAST_PLACES = 2.0**-22
 
 
 def rounding_noise(program: Program, inputs: Sequence[Tensor]) -> list[float]:
@@ -21,7 +21,7 @@ def rounding_noise(program: Program, inputs: Sequence[Tensor]) -> list[float]:
         x = plain(node, args, kwargs)
         if node.op != "call_function" or not (isinstance(x, Tensor) and x.is_floating_point()):
             return x
-        return x * (1 + _LAST_PLACES * torch.randn(x.shape, generator=generator)).to(x.dtype)
+        return x * (1 + LAST_PLACES * torch.randn(x.shape, generator=generator)).to(x.dtype)
 
     def outputs() -> list[Tensor]:
         wanted = set(program.outputs)

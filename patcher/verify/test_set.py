@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from patcher.report.summary import OutputError, Report
 from patcher.verify.compare import Results, compare_all, typical_scales, worst_by_output
+from patcher.verify.spectra import by_spectrum
 from patcher.verify.trials import Trial
 
 
@@ -48,6 +49,9 @@ class TestSet:
             else (compare_all(trial.expected, actual, tolerance, floors), False)
             for trial, actual in zip(self.trials, results, strict=True)
         ]
+        for trial, actual, (found, _) in zip(self.trials, results, judged, strict=True):
+            for n in (n for n in trial.sounds if n < len(actual)):
+                found[n] = by_spectrum(found[n], trial.expected[n], actual[n], trial.sounds[n])
         rows = list(worst_by_output(self.names, [differences for differences, _ in judged]))
         failures = [
             (self.trials[place], f"on {self.trials[place].label}, {error.name} {how}")

@@ -1,8 +1,8 @@
 """Inputs, each with what the unpatched model makes of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 
@@ -52,6 +52,8 @@ class Trial:
     inputs: list[Tensor]
     expected: list[np.ndarray]
     judge: GraphJudge | None = None  # a test set uses it for its other trials too
+    # By output, for those whose phase is set by rounding: the tolerance for their spectra.
+    sounds: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def arrays(self) -> list[np.ndarray]:

@@ -36,6 +36,18 @@ def median_seconds(
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
+def memory_of(run: Callable[[], object]) -> float:
+    """The MiB that one call adds to this process at its peak."""
+
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+    before = peak()
+    run()
+    return (peak() - before) / 1024
+
+
 def in_child(script: str, *arguments: object) -> dict[str, Any]:
     return measured([sys.executable, script, *arguments])
 

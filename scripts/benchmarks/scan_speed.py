@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import in_child, median_seconds, ncnn_runner, print_table
+from measuring import in_child, median_seconds, memory_of, ncnn_runner, print_table
 
 SHAPES = ((672, 4, 8, 196), (672, 4, 16, 784))  # D, G, N, L
 FORMS = ("chunked", "pairwise", "unrolled")
@@ -106,20 +106,8 @@ def runner(folder: Path, form: str, shape: tuple[int, ...]) -> Callable[[], obje
 
 
 def print_memory(folder: str, form: str, shape: str) -> None:
-    def peak() -> int:
-        return int(
-            next(
-                line
-                for line in Path("/proc/self/status").read_text().splitlines()
-                if "VmHWM" in line
-            ).split()[1]
-        )
-
     run = runner(Path(folder), form, tuple(json.loads(shape)))
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-    before = peak()
-    run()
-    print(json.dumps({"run MiB": (peak() - before) >> 10}))
+    print(json.dumps({"run MiB": round(memory_of(run))}))
 
 
 def conversion_seconds(folder: Path, length: int) -> float:

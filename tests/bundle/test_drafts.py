@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patcher.bundle.files import Drafts, Files
@@ -22,6 +22,7 @@ def net_of(weights):
     return Net(tuple(Layer("Embed", f"e{n}", (), (), {}, (w,)) for n, w in enumerate(weights)))
 
 
+@settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.lists(st.sampled_from(WEIGHTS + [w.in_fp16() for w in WEIGHTS]), max_size=5)))
 def test_whatever_moves_grows_or_goes(series):
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from onnx_text import File, assert_same, integers, layers, randn
 
 import patcher
 from patcher.net.layers import read_layers
+from patcher.onnx.replay import prepare
 
 
 def either(first, second):
@@ -152,3 +154,39 @@ def test_an_input_that_is_a_setting_keeps_the_examples_value(cli):
     file.assert_matches_in_ncnn(randn(6), [2, 3])
     with pytest.raises(patcher.UsageError, match=r"shape stays \[2, 3\]"):
         patcher.load("net")(randn(6), [3, 2])
+
+
+def test_a_factor_of_one_in_300_keeps_sizes_exact(cli):
+    file = File.of(
+        """(float[1, 2, n] x) => (float[1, 2, m] y) {
+            y = Resize <mode = "linear"> (x, , scales)
+        }""",
+        scales=np.array([1, 1, 1 / 300], np.float32),
+    )
+    file.convert(cli, [randn(1, 2, 9000)], [randn(1, 2, 1200)])
+    for length in (600, 1499, 90_000):
+        file.assert_matches_in_ncnn(np.arange(2 * length, dtype=np.float32).reshape(1, 2, -1))
+
+
+def test_branches_that_an_optimiser_wove_together_are_taken_apart():
+    nodes = """
+        a1 = MatMul(x, w)  b1 = MatMul(x, v)  mask = Relu(x)
+        a2 = MatMul(a1, w)  b2 = Mul(b1, mask)  a3 = MatMul(a2, w)  y = Add(b2, a3)"""
+    file = File.computing(nodes, {"x": randn(2, 4)}, w=randn(4, 4), v=randn(4, 4))
+    steps = prepare(ir.from_proto(file.proto).graph).steps
+    assert [step.outputs[0].name for step in steps] == ["mask", "a1", "a2", "a3", "b1", "b2", "y"]
+
+
+def test_the_spelt_out_angle_of_a_silent_spectrum_is_zero():
+    nodes = """
+        z = STFT(x, hop, window)  re = Gather <axis = -1> (z, first)
+        im = Gather <axis = -1> (z, second)
+        slope = Div(im, re)  arc = Atan(slope)  up = Add(arc, pi)  down = Sub(arc, pi)
+        is_up = Greater(im, zero)  is_left = Less(re, zero)
+        turned = Where(is_up, up, down)  angle = Where(is_left, turned, arc)"""
+    numbers = dict(hop=5, first=0, second=1, pi=np.float32(np.pi), zero=np.float32(0))
+    x = randn(1, 100, 1)
+    file = File.computing(nodes, {"x": x}, window=np.ones(20, np.float32), **numbers)
+    (got,), (wanted,) = file.replayed(x), file.expected(x)
+    np.testing.assert_allclose(np.exp(1j * got), np.exp(1j * wanted), atol=1e-3)
+    assert not file.replayed(x * 0)[0].any()

@@ -201,4 +201,7 @@ def _in_words(expression: sympy.Basic, labels: Mapping[sympy.Symbol, str]) -> st
 
         _print_Dummy = _print_Symbol
 
+    if expression.is_Relational and expression.rhs.is_number:  # `n >= 3` for `n - 1 >= 2`
+        offset, rest = expression.lhs.as_coeff_Add()
+        expression = expression.func(rest, expression.rhs - offset, evaluate=False)
     return Printer().doprint(expression)

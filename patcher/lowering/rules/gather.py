@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patcher.graph.sizes import is_fixed, is_one
+from patcher.graph.sizes import example_of, is_fixed, is_one
 from patcher.lowering.operands import (
     axis,
     is_constant,
@@ -28,6 +28,7 @@ NO_GATHER = "ncnn has no gather"
 LONGEST_SIDE = 1 << 20  # float32 coordinates still hit every pixel, with a margin of 2
 LARGEST_INDEX = 1 << 24
 _FOLDED_WIDTH = 1 << 12
+_MAY_GROW_TOO_LONG = 1 << 13  # in the example, as a sound's samples do
 _MOST_SLICES = 16
 _LIMIT = f"an axis of at most {LARGEST_INDEX:,}"
 
@@ -57,9 +58,11 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
             return torch.cat(parts, dim).reshape(shape)
     rows, column = x.movedim(dim, -1).reshape(-1, 1, size), index.reshape(1, -1)
     row = torch.zeros(1, 1)
-    if is_fixed(size) and size > LONGEST_SIDE:
+    if example_of(size) > (LONGEST_SIDE if is_fixed(size) else _MAY_GROW_TOO_LONG):
         require_at_most(size, LARGEST_INDEX, "places along one axis")
-        rows = F.pad(rows, (0, -size % _FOLDED_WIDTH)).reshape(rows.shape[0], -1, _FOLDED_WIDTH)
+        height = size // _FOLDED_WIDTH + 2  # since PyTorch assumes that a size is not 1
+        rows = F.pad(rows, (0, 2 * _FOLDED_WIDTH))[..., : height * _FOLDED_WIDTH]
+        rows = rows.reshape(rows.shape[0], -1, _FOLDED_WIDTH)
         row, column = column // _FOLDED_WIDTH, column % _FOLDED_WIDTH
     taken = _sample(rows, row, column).reshape(*x.shape[:dim], *x.shape[dim + 1 :], index.numel())
     return taken.movedim(-1, dim).reshape(shape)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from patcher.errors import Unsupported
+from patcher.graph.size_arithmetic import as_written
 from patcher.graph.sizes import is_fixed, is_one, same_sizes, settle
 from patcher.onnx.operators.registry import choose, reads
 
@@ -172,7 +173,7 @@ def _cast_back(y: Tensor, dtype: torch.dtype) -> Tensor:
 def _targets(before: list[Any], scales: Any, sizes: Any, policy: str) -> list[tuple[Any, Any]]:
     """The new size of each axis, with its factor if that is not the ratio of the sizes."""
     if not sizes:
-        return [(_scaled(n, s), s) for n, s in zip(before, scales, strict=True)]
+        return [_scaled(n, s) for n, s in zip(before, scales, strict=True)]
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
     if pick := choose("keep_aspect_ratio_policy", policy, policies):
         factor = pick(size / n for size, n in zip(sizes, before, strict=True))
@@ -180,14 +181,13 @@ def _targets(before: list[Any], scales: Any, sizes: Any, policy: str) -> list[tu
     return [(size, None) for size in sizes]
 
 
-def _scaled(size: Any, factor: Any) -> Any:
+def _scaled(size: Any, factor: Any) -> tuple[Any, Any]:
     if is_fixed(size, factor):
-        return int(np.float32(settle(size)) * np.float32(factor))
+        return int(np.float32(settle(size)) * np.float32(factor)), factor
     if not is_fixed(factor):
-        return math.floor(size * factor)
-    return (
-        size * int(factor) if factor % 1 == 0 else math.floor(size * float(str(np.float32(factor))))
-    )
+        return math.floor(size * factor), factor
+    ratio = as_written(np.float32(factor))
+    return size * ratio.numerator // ratio.denominator, float(ratio)
 
 
 def _interpolate(x: Tensor, changed: list[_Axis], method: _Method) -> Tensor:

@@ -6,8 +6,11 @@ inputs too. Paths share their graphs, so each costs only a list of steps.
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+
+from torch import Tensor
 
 from patcher.capture.pipelines.drawing import Seeded
 from patcher.capture.pipelines.path import Path, Request, record_path
@@ -34,13 +37,16 @@ from patcher.tasks.pipeline.cases import (
     needed_cases,
 )
 from patcher.tasks.pipeline.entries import Entries, Entry
-from patcher.tasks.pipeline.running import InTorch, Samples
+from patcher.tasks.pipeline.running import InTorch, Samples, Shaken
+from patcher.verify.distance import error_between
+from patcher.verify.spectra import is_sound, spectral_tolerance
 from patcher.verify.test_set import TestSet
 from patcher.verify.trials import Trial
 
 # Multiply-adds. Further cases are added while all runs together stay within the first, and a run
 # past the second is hurried.
 _WORK_FOR_CASES, _LONG_RUN = 1e11, 2e10
+_STEADY = FP32_TOLERANCE / 4
 _SAMPLES = 3
 _MOST_SMALL_CASES = 8
 
@@ -62,6 +68,8 @@ class Explored:
     ways: list[Way] = field(default_factory=list)
     forks: Counter[tuple[object, ...]] = field(default_factory=Counter)  # that have led to a path
     has_other_cases: bool = False
+    # By output: how far a sound moves with the last bits of its phase. None until that is tried.
+    unsteady: dict[int, float] | None = None
 
     @property
     def arguments(self) -> list[Argument]:
@@ -74,6 +82,11 @@ class Explored:
     @property
     def outputs(self) -> list[str]:
         return output_names(self.ways[0].path.results)
+
+    def trial_of(self, case: Case, inputs: list[Tensor]) -> Trial:
+        moves = (self.unsteady or {}).items()
+        sounds = {place: spectral_tolerance(moved, case.is_needed) for place, moved in moves}
+        return Trial(case.label, inputs, case.expected, sounds=sounds)
 
     def has_forked_at(self, claim: Claim) -> bool:
         return any(text == claim.text for _, text, _ in self.forks)
@@ -97,6 +110,7 @@ class Explorer:
         self._seeks_paths, self._by_shape = seeks_paths, by_shape
         self._open_files, self._constants = set[str](), Constants()
         self._pins_counts = entries.are_pieces  # on every path, where they are 0 or 1
+        self._at_phases = True  # until they prove steady
         self.tokenizers: dict[str, str] = {}  # the name of each, by its JSON
         self.each = [Explored(entry) for entry in entries.each]
         while True:
@@ -113,7 +127,9 @@ class Explorer:
         ways = [(each, way) for each in self.each for way in each.ways]
         tapes, outputs = [way.tape for _, way in ways], [each.outputs for each, _ in ways]
         try:
-            self.partition: Partition = partition(tapes, outputs, self._root, self._by_shape)
+            self.partition: Partition = partition(
+                tapes, outputs, self._root, self._by_shape, self._at_phases
+            )
         except ExportError as error:
             self._open([finding.origin for finding in error.findings])
             for each, way in (pair for pair in reversed(ways) if not pair[1].case.is_needed):
@@ -122,8 +138,10 @@ class Explorer:
         steps, work = iter(self.partition.steps), iter(self.partition.work)
         self.methods, self.samples = dict[str, Method](), Samples(_SAMPLES)
         for each in self.each:
-            paths, most = [*islice(steps, len(each.ways))], max(islice(work, len(each.ways)))
-            self.methods[each.entry.name] = method = _method_of(each, paths)
+            self.methods[each.entry.name] = _method_of(each, [*islice(steps, len(each.ways))])
+        self._shake_phases()
+        for each in self.each:
+            method, most = self.methods[each.entry.name], max(islice(work, len(each.ways)))
             self._add_other_cases(each, most)
             for case in [*each.cases]:
                 step(f"Running the schedule in PyTorch, on {case.label}")
@@ -131,6 +149,25 @@ class Explorer:
         if not (self._pins_counts or all(self.samples.drawn[x] for x in self.partition.graphs)):
             self._pins_counts = True  # some graph has met only empty tensors
             self._forget_paths()
+
+    def _shake_phases(self) -> None:
+        """The cuts at phases stay only if some sound follows their last bits."""
+        if not any(x.block.makes_a_phase for x in self.partition.graphs.values()):
+            return
+        step("Finding out whether rounding sets a phase")
+        for each in (each for each in self.each if each.unsteady is None):
+            each.unsteady, method = {}, self.methods[each.entry.name]
+            for case in [way.case for way in each.ways if way.case.is_needed]:
+                runs = (x(self.partition, self.tokenizers, case.seed) for x in (InTorch, Shaken))
+                with suppress(PatcherError, RuntimeError, IndexError):  # `_run` reports it
+                    own, shaken = (run.results(method, case.values) for run in runs)
+                    moved = dict(enumerate(map(error_between, own, shaken)))
+                    each.unsteady |= {
+                        n: x for n, x in moved.items() if x > _STEADY and is_sound(own[n])
+                    }
+        if not any(each.unsteady for each in self.each):
+            self._at_phases = False
+            raise _Again
 
     def _record_needed(self, each: Explored) -> None:
         if not each.cases:
@@ -219,7 +256,7 @@ class Explorer:
             return self._drop(each, case, Finding("mismatch", message, why=summarize(error)))
         if (case.is_probe and not has_path) or not is_answered(case, each.entry, self._root):
             return None if case.is_needed else self._drop(each, case)
-        tests = TestSet(each.outputs, [Trial(case.label, [], case.expected)])
+        tests = TestSet(each.outputs, [each.trial_of(case, [])])
         for _, how in () if is_hurried else tests.verdict([results], FP32_TOLERANCE).failures:
             self._steer(each, each.free, f"with any value allowed, {how}")
             why = "Python keeps something of the example that differs here, such as a count"

@@ -18,6 +18,14 @@ def warnings_of(each: Explored) -> Iterator[Finding]:
             message = f"{argument.name} steers Python, so it can only be {written(argument)}"
             why, advice = each.steering[argument.name], "`choices` adds other values"
             yield Finding("guard", message, "warning", why=why, next=advice)
+    for place, moved in (each.unsteady or {}).items():
+        yield Finding(
+            "phase",
+            f"rounding sets the phase of {each.outputs[place]}, so it is compared by its spectrum",
+            "warning",
+            why=f"in PyTorch, shaking the last bits moves it by {moved:.2g} of its scale",
+            next="each graph still matches value by value",
+        )
     for claim in each.ways[0].path.conditions.values():
         if claim.is_asked and not each.has_forked_at(claim):
             advice = "the runtime refuses other inputs; an example that is one adds a path for them"

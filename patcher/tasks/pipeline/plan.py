@@ -86,11 +86,18 @@ class Pipelines(Plan):
     @staticmethod
     def cutting(
         subject: Subject, options: Options, scratch: Path, last_resort: Plan | None
-    ) -> "Pipelines | None":
-        """For a plain model, unless the host would have no count to find in it."""
+    ) -> "Pipelines":
+        """For a plain model."""
         entries = Entries([Plain(subject)], [subject.root])
-        plan = Pipelines(entries, options, scratch, last_resort=last_resort)
-        return plan if plan._found.each[0].ways[0].path.has_counts else None
+        return Pipelines(entries, options, scratch, last_resort=last_resort)
+
+    @property
+    def has_counts(self) -> bool:
+        return self._found.each[0].ways[0].path.has_counts
+
+    @property
+    def has_unsteady_phase(self) -> bool:
+        return any(each.unsteady for each in self._found.each)
 
     def destinations(self, given: Destinations) -> Destinations:
         suffixes = {key: path.name.removeprefix("model") for key, path in self._assets.items()}
@@ -135,9 +142,8 @@ class Pipelines(Plan):
         sets, cases = [], dict[int, tuple[Explored, Case]]()
         for number, each in enumerate(self._found.each):
             prefix = f"{each.entry.name}: " if self._found.each[1:] else ""
-            trials = [
-                _as_trial(number, self._found.methods[each.entry.name], case) for case in each.cases
-            ]
+            method = self._found.methods[each.entry.name]
+            trials = [each.trial_of(case, _inputs_of(number, method, case)) for case in each.cases]
             cases |= {id(x): (each, case) for x, case in zip(trials, each.cases, strict=True)}
             sets.append(TestSet([prefix + name for name in each.outputs], trials))
 
@@ -182,6 +188,5 @@ class _Module(nn.Module):
         return self[next(iter(self._found.methods))](*args, **kwargs)
 
 
-def _as_trial(number: int, method: Method, case: Case) -> Trial:
-    arrays = as_case(number, method, case.seed, case.values)
-    return Trial(case.label, [torch.from_numpy(np.array(x)) for x in arrays], case.expected)
+def _inputs_of(number: int, method: Method, case: Case) -> list[torch.Tensor]:
+    return [torch.from_numpy(np.array(x)) for x in as_case(number, method, case.seed, case.values)]

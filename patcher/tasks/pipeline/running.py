@@ -15,6 +15,7 @@ from patcher.runtime.noise import Random
 from patcher.runtime.pipelines import checked, tokenizing
 from patcher.runtime.schedule import Method
 from patcher.sources.subject import shapes_of
+from patcher.verify.rounding_noise import LAST_PLACES
 
 Watch = Callable[[str, list[Tensor], list[np.ndarray]], None]  # a graph, its inputs and its outputs
 
@@ -63,6 +64,21 @@ class InTorch(Interpreter):
             earlier.append(results)
         self._watch(graph, tensors, results)
         return results
+
+
+class Shaken(InTorch):
+    """Changes the last bits of what phases are made from, as another program's rounding would."""
+
+    def call(self, graph: str, inputs: Sequence[Any]) -> list[np.ndarray]:
+        makes_a_phase = self._partition.graphs[graph].block.makes_a_phase
+        return super().call(graph, [*map(_shaken, inputs)] if makes_a_phase else inputs)
+
+
+def _shaken(x: Any) -> Any:
+    if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):
+        return x
+    factors = 1 + LAST_PLACES * np.random.default_rng(0).standard_normal(x.shape)
+    return np.where(x == x.round(), x, x * factors).astype(x.dtype)
 
 
 class Samples:
