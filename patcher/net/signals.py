@@ -10,7 +10,7 @@ from patcher.net.layers import Layer
 from patcher.net.net import Net, chain, fed_through
 from patcher.net.settings import OUTPUTS, Conv, Shape
 
-_FEWEST_CHANNELS = 32  # below which the plain 1-D layer is as fast
+_FEW_OUTPUTS = 16  # for which the plain 1-D layer is faster
 _ONE_ROW = {
     **dict.fromkeys((Conv.KERNEL_H, Conv.DILATION_H, Conv.STRIDE_H), 1),
     **dict.fromkeys((Conv.PAD_TOP, Conv.PAD_BOTTOM), 0),
@@ -26,7 +26,7 @@ def _as_a_row(layer: Layer) -> list[Layer]:
         return [layer]
     outputs, taps = layer.setting(OUTPUTS), layer.setting(Conv.KERNEL_W)
     inputs = layer.setting(Conv.WEIGHT_COUNT) * layer.setting(Conv.GROUPS, 1) // (outputs * taps)
-    is_narrow = layer.kind == "Convolution1D" and min(inputs, outputs) < _FEWEST_CHANNELS
+    is_narrow = layer.kind == "Convolution1D" and outputs <= _FEW_OUTPUTS
     if is_narrow or layer.setting(Conv.PAD_LEFT) < 0:  # which asks for padding on both axes
         return [layer]
     (result,), row = layer.outputs, f"{layer.outputs[0]}_row"

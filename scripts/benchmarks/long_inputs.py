@@ -56,9 +56,7 @@ def main(folder: str) -> None:
         short, long = median_seconds(runs, 9, time.process_time).values()
         small, large = (in_child(__file__, stem, [*size])["run MiB"] for size in sizes)
         rows.append((model.__name__, short * 1e3, long / short, small, large / small))
-    print_table(
-        ("Model", "ms", "With ten times the input", "MiB", "With ten times the input"), rows
-    )
+    print_table(("Model", "ms", "Ten times the input", "MiB", "Ten times the input"), rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Timing and memory, shared by the benchmarks. Rivals take turns, so that noise hits them alike."""
 
+import ctypes
 import json
 import re
 import statistics
@@ -42,6 +43,7 @@ def memory_of(run: Callable[[], object]) -> float:
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or a small call would fit into what loading has freed
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
     before = peak()
     run()
