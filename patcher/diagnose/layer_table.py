@@ -1,7 +1,7 @@
 """Ties each ncnn layer to the model's call that it is for, with its error and its range."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from torch.fx import Node
@@ -16,7 +16,7 @@ from patcher.net.kinds import Shapes
 from patcher.net.layers import Layer
 from patcher.net.limits import scale_of
 from patcher.net.precision import may_use_fp16
-from patcher.net.survey import shapes_in
+from patcher.net.survey import Survey, shapes_in
 from patcher.report.findings import Origin
 from patcher.report.summary import LayerRecord
 from patcher.verify.trials import Trial
@@ -27,10 +27,20 @@ def layer_origins(
 ) -> tuple[dict[str, Origin], Shapes]:
     """Of the files' layers, or of these that they were made from. The run also shows each shape."""
     survey, steps = here.survey(files, trial.arrays), [*map(Step.of, layers or files.layers)]
+    return _origins(steps, _matches(survey, node_values(program, trial.inputs))), shapes_in(survey)
+
+
+def nodes_by_layer(
+    layers: Sequence[Layer], survey: Survey, values: Iterator[tuple[Node, np.ndarray]]
+) -> dict[str, list[Node]]:
+    """The calls whose work each layer does. `values` are theirs, on the inputs of the survey."""
+    return _own_nodes([*map(Step.of, layers)], _matches(survey, values))
+
+
+def _matches(survey: Survey, values: Iterator[tuple[Node, np.ndarray]]) -> Matches:
     samples: dict[Hashable, np.ndarray] = {blob: each.sample for blob, each in survey.items()}
     sizes: dict[Hashable, int] = {blob: math.prod(each.shape) for blob, each in survey.items()}
-    matches = match(samples, node_values(program, trial.inputs), sizes)
-    return _origins(steps, matches), shapes_in(survey)
+    return match(samples, values, sizes)
 
 
 def layer_records(
@@ -55,20 +65,24 @@ def layer_records(
     return [record(step) for step in run.steps if step.kind not in ("Split", "MemoryData")]
 
 
-def _origins(steps: Sequence[Step], matches: Matches) -> dict[str, Origin]:
-    claimed: set[Node] = set()
-    origins = {}
-    for step in steps:
-        # A fused layer also does the work of the calls before its own that have no layer.
+def _own_nodes(steps: Sequence[Step], matches: Matches) -> dict[str, list[Node]]:
+    """A fused layer also does the work of the calls before its own that have no layer."""
+    claimed, own = set[Node](), {step.name: list[Node]() for step in steps}
+    for step in (x for x in steps if x.kind not in ("Split", "MemoryData")):
         pending = [node for key in step.outputs for node in matches.by_value[key][1][:1]]
-        own = []
-        while pending and step.kind not in ("Split", "MemoryData"):
+        while pending:
             if (node := pending.pop()) not in claimed and node.op != "get_attr":
                 claimed.add(node)
-                own.append(node)
+                own[step.name].append(node)
                 pending += node.all_input_nodes
+    return own
+
+
+def _origins(steps: Sequence[Step], matches: Matches) -> dict[str, Origin]:
+    origins = {}
+    for name, own in _own_nodes(steps, matches).items():
         first = min(own, key=lambda node: (_only_moves(node), node), default=None)
-        origins[step.name] = Origin() if first is None else origin_of(first)
+        origins[name] = Origin() if first is None else origin_of(first)
     writers = {blob: step.name for step in steps for blob in step.outputs}
     for step in (x for x in steps if x.kind == "Slice" and x.inputs[0] in writers):
         # Joined layers have no call of their own, and belong to the module around theirs.

@@ -93,7 +93,7 @@ def convert(
 def _precise_to_the_end(
     plan: Plan, parts: Sequence[Converted], cases: Cases, targets: Targets, workspace: Workspace
 ) -> list[Converted]:
-    own = [part.choice for part in parts], [part.prepared.tests for part in parts]
+    own = [part.choice for part in parts], [part.prepared for part in parts]
     devices, tolerances = targets.devices, plan.options.tolerances
     choices = precise_to_the_end(*own, plan.link, cases.sets, devices, tolerances, workspace)
     return [replace(part, choice=choice) for part, choice in zip(parts, choices, strict=True)]

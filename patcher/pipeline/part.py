@@ -155,7 +155,7 @@ def _converted(
         if part.is_glue:
             choice = as_glue(net, ports, workspace)
         else:
-            choice = choose_precision(net, ports, tests, targets.devices, tolerances, workspace)
+            choice = choose_precision(net, ports, ready, targets.devices, tolerances, workspace)
         on_this_cpu = Matches.on(here, tests, tolerances)
         choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
         graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes

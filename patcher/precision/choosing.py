@@ -8,13 +8,17 @@ from patcher.bundle.bundle import Graph
 from patcher.bundle.files import Drafts, Files
 from patcher.devices.device import Device
 from patcher.errors import ExportError
+from patcher.graph.ir import Program
+from patcher.interface.preparing import Prepared
 from patcher.net.kinds import Shapes
 from patcher.net.limits import weight_problem
 from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
+from patcher.net.survey import shapes_in
 from patcher.precision import search
 from patcher.precision.exact import amplifying_layers, exact_layers
 from patcher.precision.quantize.own_scales import forms_with_own_scales
+from patcher.precision.sensitivity import error_variances
 from patcher.precision.simulation import simulate_fp16
 from patcher.precision.winograd import may_use_winograd, without_winograd
 from patcher.report.findings import Finding
@@ -29,6 +33,9 @@ from patcher.verify.trials import Trial
 SIMULATION = "a simulation of fp16"
 _MOST_ROUNDS = 6
 _MARGIN = 0.8  # of the tolerance, for layers that are chosen to just meet it
+# The largest error falls faster than the predicted variance, so the first try keeps too few layers.
+_HOPE, _MOST_HALVINGS = 3, 5
+_NO_ROUNDING = 1  # an error from which on it is not only rounding
 _GLUE = Reason("it is glue between the networks of a pipeline")
 _NO_WINOGRAD = Finding(
     "winograd",
@@ -49,8 +56,8 @@ class Choice:
 class _Attempts:
     """The net at one precision after another. Only the latest one's files exist."""
 
-    def __init__(self, net: Net, ports: Ports, workspace: Workspace) -> None:
-        self.net, self.workspace = net, workspace
+    def __init__(self, net: Net, ports: Ports, program: Program, workspace: Workspace) -> None:
+        self.net, self.program, self.workspace = net, program, workspace
         self._drafts = Drafts(ports, workspace.folder)
 
     def files(self, precision: Precision, meeting: Matches | None = None) -> Files:
@@ -65,14 +72,14 @@ class _Attempts:
 def choose_precision(
     net: Net,
     ports: Ports,
-    tests: TestSet,
+    prepared: Prepared,
     devices: Sequence[Device],
     tolerances: Tolerances,
     workspace: Workspace,
     most_error: float | None = None,
 ) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
-    attempts = _Attempts(net, ports, workspace)
+    attempts, tests = _Attempts(net, ports, prepared.program, workspace), prepared.tests
     least = Precision(tolerances.fp16, _always_in_fp32(net, ports), forms_with_own_scales(net))
     # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
     for each in replace(tests, floats_may_jump=False), tests:
@@ -110,7 +117,7 @@ def _fewest_in_fp32(
         if not failing:
             return precision, error, files
         if round_number == _MOST_ROUNDS or not (
-            better := _mended(attempts, precision, unmet, failing)
+            better := _mended(attempts, precision, unmet, failing, error)
         ):
             break
         precision = better
@@ -164,9 +171,9 @@ def failing_trial(
 
 
 def _mended(
-    attempts: _Attempts, precision: Precision, unmet: Matches, trial: Trial
+    attempts: _Attempts, precision: Precision, unmet: Matches, trial: Trial, error: float
 ) -> Precision | None:
-    """A precision at which this trial passes, if there is one."""
+    """A precision at which this trial passes, if there is one. `error` is the simulation's."""
     net, name, numbers = attempts.net, unmet.device.name, count(1)
     strict = Matches(unmet.device, unmet.tests.only([trial]), unmet.tolerance * _MARGIN)
 
@@ -187,6 +194,16 @@ def _mended(
     wider = precision.keeping(search.out_of_range(net, exact))
     if wider != precision and passes(wider):
         return wider
+    if name == SIMULATION and unmet.tolerance < error < _NO_ROUNDING:
+        step("Predicting the error of each layer")
+        variances = error_variances(net, exact, attempts.program, trial.inputs)
+        share = min(_HOPE * (unmet.tolerance / error) ** 2, 1 / 2)
+        for halvings in range(_MOST_HALVINGS if any(variances.values()) else 0):
+            left = share / 2**halvings
+            found = search.cheapest_in_fp32(net, wider, variances, shapes_in(exact), left, why)
+            if passes(found) and not attempts.failing(found, replace(strict, tests=unmet.tests))[0]:
+                return found
+    # No gradient explains a tipped choice, an overflow or a device's fault, so runs must find it.
     rounded = exact  # which blames no layer, should the run crash
     try:
         rounded = unmet.device.survey(attempts.files(wider, unmet), trial.arrays, net.writers)

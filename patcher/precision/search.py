@@ -2,11 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from patcher.net.kinds import SOURCES, is_product, multiply_adds, value_inputs
+from patcher.net.kinds import SOURCES, Shapes, is_product, multiply_adds, value_inputs
 from patcher.net.layers import Layer
 from patcher.net.limits import LARGEST
 from patcher.net.net import Net
@@ -18,6 +18,7 @@ Passes = Callable[[Precision], bool]
 _INHERITED = 0.7  # of a layer's blame, by those that rounded its inputs
 _TAKE_MASKS = {"MultiHeadAttention", "SDPA", "Softmax"}  # to these, any vast number is as good
 _HIDDEN = -600
+_CASTS = 32  # multiply-adds that take as long as casting an element there and back
 
 
 def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
@@ -37,6 +38,26 @@ def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
 
 def all_in_fp32(net: Net, precision: Precision, why: Reason) -> Precision:
     return precision.keeping({layer.name: why for layer in net if layer.kind not in SOURCES})
+
+
+def cheapest_in_fp32(
+    net: Net,
+    precision: Precision,
+    variances: Mapping[str, float],
+    shapes: Shapes,
+    share: float,
+    why: Reason,
+) -> Precision:
+    """Keeps the layers that add the most error for their cost, until this share of it is left."""
+
+    def cost(layer: Layer) -> int:
+        return 1 + multiply_adds(layer, shapes) + _CASTS * math.prod(shapes[layer.outputs[0]])
+
+    free = [x for x in net if not precision.keeps(x.name, why) and x.kind not in SOURCES]
+    free.sort(key=lambda layer: variances[layer.name] / cost(layer))
+    left = np.cumsum([variances[layer.name] for layer in free])
+    kept = free[np.searchsorted(left, share * left[-1], "right") :] if free else []
+    return precision.keeping({layer.name: why for layer in kept})
 
 
 def fewest_in_fp32(

@@ -69,16 +69,24 @@ def _winograd_gain(layer: Layer) -> float:
     return 80 if 16 <= more <= 128 else 0
 
 
-def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
+def rounding_gain(layer: Layer) -> float:
     """A product also rounds each partial sum, so its error grows with the root of their number.
 
-    The result's own rounding error, scaled up, stands in for that: it is as good as random, follows
-    the result's size, and is zero where the sums are exact. A sum that starts at zero has half the
-    result's power on average. A convolution's starts at its bias, which is as large as the result.
+    A sum that starts at zero has half the result's power on average. A convolution's starts at its
+    bias, which is as large as the result.
     """
+    if not is_product(layer) or layer.setting(FEATURE_MASK) & FP32_SUMS:
+        return 1
     roundings = (depth_of(layer) or _USUAL_DEPTH) / (1 if is_convolution(layer) else 2)
-    gain = math.hypot(math.sqrt(roundings), _winograd_gain(layer))
-    if not is_product(layer) or gain <= 1 or layer.setting(FEATURE_MASK) & FP32_SUMS:
+    return max(math.hypot(math.sqrt(roundings), _winograd_gain(layer)), 1)
+
+
+def _rounding(layer: Layer, raw: str, result: str) -> list[Layer]:
+    """The result's own rounding error, scaled up, stands in for that of a product's sums.
+
+    It is as good as random, follows the result's size, and is zero where the sums are exact.
+    """
+    if (gain := rounding_gain(layer)) == 1:
         return chain("round", raw, result, _ROUND, layer.origin)
     plain, other, rounded, noisy = (f"{raw}_{part}" for part in "abcd")
     weighted_sum = {OPERATION: "1", ELTWISE_FACTORS: f"2,{1 - gain:e},{gain:e}"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from patcher.bundle.bundle import Bundle, Graph
 from patcher.devices.device import Device
+from patcher.interface.preparing import Prepared
 from patcher.net.kinds import is_product
 from patcher.net.precision import Precision, Reason
 from patcher.net.survey import shapes_in
@@ -26,14 +27,14 @@ _ADDS_UP = Reason("the error at the end of the pipeline is too large without it"
 
 def precise_to_the_end(
     choices: Sequence[Choice],
-    own_tests: Sequence[TestSet],
+    parts: Sequence[Prepared],
     link: Callable[[Sequence[Graph]], Bundle],
     sets: Sequence[TestSet],
     devices: Sequence[Device],
     tolerances: Tolerances,
     workspace: Workspace,
 ) -> list[Choice]:
-    """`own_tests` are those of each graph. If nothing passes, the proof reports the last try."""
+    """If nothing passes, the proof reports the last try."""
 
     def excess(choices: Sequence[Choice]) -> tuple[float, float]:
         """By what factor the error is too large, or 0, and the predicted error."""
@@ -53,8 +54,8 @@ def precise_to_the_end(
 
     def tighter(factor: float) -> Iterator[list[Choice]]:
         yield [
-            _within(x, tests, x.predicted_error / factor)
-            for x, tests in zip(choices, own_tests, strict=True)
+            _within(x, part, x.predicted_error / factor)
+            for x, part in zip(choices, parts, strict=True)
         ]
         # Errors grow on their way, and they tip counts, so the last network's matter least.
         last = max((n for n, x in enumerate(choices) if x.predicted_error), default=0)
@@ -63,11 +64,11 @@ def precise_to_the_end(
         for rounds_weights in (True, False) if tolerances.fp16 else (False,):
             yield [_in_fp32(x, replace(_ADDS_UP, rounds_weights=rounds_weights)) for x in choices]
 
-    def _within(choice: Choice, tests: TestSet, error: float) -> Choice:
+    def _within(choice: Choice, part: Prepared, error: float) -> Choice:
         if not error:
             return choice
         graph = choice.graph
-        new = choose_precision(graph.net, graph.ports, tests, [], tolerances, workspace, error)
+        new = choose_precision(graph.net, graph.ports, part, [], tolerances, workspace, error)
         return replace(choice, graph=new.graph)
 
     def _in_fp32(choice: Choice, why: Reason) -> Choice:
@@ -81,9 +82,9 @@ def precise_to_the_end(
             break
     error = found[1] if factor else error
     needs_shapes = any(is_costly(choice.graph) for choice in best)  # to tell the share in fp16
-    for place, (choice, tests) in enumerate(zip(best, own_tests, strict=True)):
+    for place, (choice, part) in enumerate(zip(best, parts, strict=True)):
         if needs_shapes and not choice.shapes and any(map(is_product, choice.graph.net)):
-            files, example = choice.graph.alone(workspace.folder), tests.trials[0].arrays
+            files, example = choice.graph.alone(workspace.folder), part.tests.trials[0].arrays
             best[place] = replace(choice, shapes=shapes_in(workspace.here.survey(files, example)))
     return [replace(choice, predicted_error=error) for choice in best]
 

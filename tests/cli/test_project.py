@@ -36,7 +36,7 @@ def build():
 """,
     "nets/helper.py": "def activate(x):\n    return x.sigmoid()\n",
 }
-BROKEN_HELPER = FILES["nets/helper.py"].replace("sigmoid", "histc  ")  # of the same size
+BROKEN_HELPER = FILES["nets/helper.py"].replace("sigmoid()", "svd().U  ")  # of the same size
 
 
 def save_weights(folder, rows):
@@ -131,13 +131,13 @@ def test_the_cache_misses_no_change(project, command):
     helper.write_text(BROKEN_HELPER)
     os.utime(helper, ns=(times.st_atime_ns, times.st_mtime_ns))
     broken = check(status=1)
-    assert "aten.histc" in broken[0]
+    assert "aten.svd" in broken[0]
     assert check(status=1) == (broken[0], False)
 
     save_weights(project, 7)
     assert "input-shape" in check(status=1)[0]
     (project / "pyproject.toml").write_text(FILES["pyproject.toml"].replace("6", "7"))
-    assert "aten.histc" in check(status=1)[0]
+    assert "aten.svd" in check(status=1)[0]
 
 
 SWITCHED = """\
@@ -186,7 +186,7 @@ def test_the_hook_lets_a_good_commit_through_and_blocks_a_bad_one(project, tmp_p
     assert (good.returncode, "Passed" in good.stderr) == (0, True), good.stdout + good.stderr
 
     (project / "nets/helper.py").write_text(BROKEN_HELPER)
-    assert "aten.histc cannot be converted" in run(project, commit).stderr
+    assert "aten.svd cannot be converted" in run(project, commit).stderr
     assert run(project, "git rev-list --count HEAD").stdout == "1\n"
 
 
