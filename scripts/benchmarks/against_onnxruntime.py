@@ -15,7 +15,7 @@ from typing import Any
 
 import onnxruntime
 import torch
-from measuring import median_seconds, ncnn_runner, print_table
+from measuring import median_seconds, ncnn_runner, print_table, share_in_products
 from real_models import MODELS, picture, yolo
 
 import patcher
@@ -61,16 +61,19 @@ def shares(profile: list[Any]) -> tuple[str, str]:
     return f"{1 - others.total():.0%}", rest
 
 
-def beside_onnxruntime(folder: Path, names: list[str]) -> None:
-    rows = []
+def beside_onnxruntime(folder: Path, names: list[str]) -> tuple[float, float]:
+    """The mean ratio, and what it would be if only the products took time."""
+    rows, floors = [], []
     for name in names:
         (model, inputs), stem = MODELS[name](), folder / name.replace("-", "_")
         ours, profile = in_ncnn(stem, model, inputs)
         theirs, own = timed({"theirs": in_onnxruntime(stem, model, inputs), "ours": ours}).values()
         rows.append((name, len(profile), f"{theirs * 1e3:.4g}", own / theirs, *shares(profile)))
+        floors.append(own / theirs * share_in_products(profile))
     mean = ("geometric mean", "", "", statistics.geometric_mean(row[3] for row in rows), "", "")
     headings = "Model", "Layers", "onnxruntime ms", "ncnn's ratio", "In products", "The rest"
     print_table(headings, [*rows, mean])
+    return mean[3], statistics.geometric_mean(floors)
 
 
 def beside_plain_yolo(folder: Path) -> None:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from measuring import in_child, median_seconds, print_table
 MODELS = ("resnet18", "dinov2_small", "all_minilm_l6_v2", "distilgpt2")
 ROUTES = ("stock", "export", "check")
 ROUNDS = 2
+# The steps in which the model itself, TorchScript, pnnx or ncnn is at work.
+NOT_OURS = (
+    "Running the model", "Running the model on other inputs", "Tracing", "Running pnnx",
+    "Running in ncnn",
+)  # fmt: skip
 
 
 def llama(layers: int, width: int) -> tuple[Any, Any]:
@@ -42,21 +48,27 @@ def measure(name: str, route: str) -> None:
         model, inputs = case.model().eval(), case.inputs()
     loaded = psutil.Process().memory_info().rss >> 20
     with tempfile.TemporaryDirectory() as folder:
+        steps: list[tuple[str, float]] = []
         start, own_start = time.perf_counter(), time.process_time()
         if route == "stock":
             export_with_pnnx(model, Path(folder, "m.pt"), inputs, None, fp16=True)
         else:
             import patcher
+            from patcher.report import progress
 
+            progress.watchers.append(lambda name: steps.append((name, time.perf_counter())))
             run = partial(patcher.export, model, Path(folder, "m.pt"))
             run(inputs) if route == "export" else patcher.check(model, inputs)
         weights = sum(p.nbytes for p in model.parameters()) >> 20
         times = {"s": time.perf_counter() - start, "own s": time.process_time() - own_start}
+        for (name, begun), (_, ended) in pairwise([*steps, ("", start + times["s"])]):
+            times[name] = times.get(name, 0) + ended - begun
         print(json.dumps({**times, "loaded": loaded, "weights": weights}))
 
 
-def pretrained_models() -> None:
-    rows = []
+def pretrained_models() -> list[float]:
+    """The mean ratios of `export`, of `check`, and of the part of each that is not ours."""
+    rows, floors = [], []
     for name in MODELS:
         runs = [[in_child(__file__, name, route) for route in ROUTES] for _ in range(ROUNDS)]
         stock, ours, check = (
@@ -64,7 +76,9 @@ def pretrained_models() -> None:
         )
         theirs, our_memory = (max(run[place]["MiB"] for run in runs) for place in (0, 1))
         rows.append((name, stock, ours, ours / stock, check / stock, theirs, our_memory / theirs))
-    means = (statistics.geometric_mean(row[place] for row in rows) for place in (3, 4))
+        parts = [(1, NOT_OURS), (2, NOT_OURS[:2])]
+        floors.append([sum(runs[-1][n][x] for x in names) / runs[-1][0]["s"] for n, names in parts])
+    means = [statistics.geometric_mean(row[place] for row in rows) for place in (3, 4)]
     headings = (
         "Model",
         "Stock s",
@@ -75,6 +89,7 @@ def pretrained_models() -> None:
         "Memory ratio",
     )
     print_table(headings, [*rows, ("geometric mean", "", "", *means, "", "")])
+    return [*means, *map(statistics.geometric_mean, zip(*floors, strict=True))]
 
 
 def start_up() -> None:
@@ -102,7 +117,7 @@ def start_up() -> None:
     )
 
 
-def depth() -> None:
+def depth() -> float:
     shallow, deep = (in_child(__file__, f"llama-{layers}-256", "export") for layers in (4, 40))
     own = [run["MiB"] - run["loaded"] for run in (shallow, deep)]
     rows = [
@@ -116,6 +131,7 @@ def depth() -> None:
         ("MiB beyond the loaded model", *own, own[1] / own[0]),
     ]
     print_table(("llama, width 256", "4 layers", "40 layers", "Ratio"), rows)
+    return deep["s"] / shallow["s"]
 
 
 def large() -> None:

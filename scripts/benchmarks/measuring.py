@@ -22,6 +22,26 @@ sys.path[:0] = [str(SCOREBOARD), str(SCOREBOARD / "suites")]
 warnings.simplefilter("ignore")
 
 
+def cpu_name() -> str:
+    described = Path("/proc/cpuinfo").read_text()
+    (name, *_), features = re.findall(r"model name\s*: (.*)", described), described.split()
+    return f"{name}, with {'AVX-512' if 'avx512f' in features else 'AVX2'}"
+
+
+def profile_of(stem: Path) -> list[Any]:
+    """The time of each layer on one thread."""
+    from patcher.cli.benching import bench
+
+    return bench(str(stem), [], [1], 9, 600).measurements[0].layers
+
+
+def share_in_products(profile: Sequence[Any]) -> float:
+    """Of the time, in ncnn's convolutions and matrix products."""
+    from patcher.net.kinds import is_product
+
+    return sum(x.seconds for x in profile if is_product(x)) / sum(x.seconds for x in profile)
+
+
 def median_seconds(
     rivals: Mapping[str, Callable[[], object]],
     rounds: int,

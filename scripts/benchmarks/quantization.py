@@ -34,6 +34,7 @@ PROSE = list(
     dict.fromkeys(p for p in PARAGRAPHS if len(p) > 200 and p[0].isupper() and p[-1] == ".")
 )
 SEEN, UNSEEN = PROSE[: len(PROSE) // 2 : 4], PROSE[len(PROSE) // 2 :: 2]
+HEADINGS = "Model", "Form", "Quality", "Smaller than fp32", "Faster than fp32"
 Row = tuple[str, str, str, float, float]
 
 
@@ -232,7 +233,4 @@ if __name__ == "__main__":
             (place := Path(sys.argv[1] if len(sys.argv) > 1 else scratch, part)).mkdir(
                 parents=True, exist_ok=True
             )
-            print_table(
-                ("Model", "Form", "Quality", "Smaller than fp32", "Faster than fp32"),
-                PARTS[part](place),
-            )
+            print_table(HEADINGS, PARTS[part](place))

@@ -90,3 +90,11 @@ MODELS: dict[str, Callable[[], Built]] = {
     "PP-OCR-rec": partial(paddle, "rec", 48, 320),
     "yolo11n": partial(yolo, "yolo11n"),
 }
+# These magnify the rounding of fp16.
+SENSITIVE: dict[str, Callable[[], Built]] = {
+    "dinov2-small": MODELS["dinov2-small"],
+    "resnet-50": lambda: hub(
+        T.ResNetForImageClassification, "microsoft/resnet-50", *picture(224, 224)
+    ),
+    "DETR": detr,
+}

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measuring import in_child, median_seconds, memory_of, ncnn_runner, print_table
+from measuring import in_child, median_seconds, memory_of, ncnn_runner, print_table, profile_of
 
 SHAPES = ((672, 4, 8, 196), (672, 4, 16, 784))  # D, G, N, L
 FORMS = ("chunked", "pairwise", "unrolled")
+ARITHMETIC = "BinaryOp", "Reduction", "UnaryOp"
 CHUNK = 14  # of the pairwise form, which divides both lengths
 
 
@@ -124,14 +125,20 @@ def conversion_seconds(folder: Path, length: int) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
-    rows = []
+def main() -> list[tuple[float, float]]:
+    """At each shape: its speed over the unrolled loop, and its share of time in arithmetic."""
+    rows, found = [], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for shape in SHAPES:
             write_files(folder, shape)
             forms = (*FORMS, "ONNX Loop in onnxruntime")
             seconds = median_seconds({form: runner(folder, form, shape) for form in forms}, 9)
+            times = profile_of(folder / "chunked")
+            share = sum(x.seconds for x in times if x.kind in ARITHMETIC) / sum(
+                x.seconds for x in times
+            )
+            found.append((seconds["unrolled"] / seconds["chunked"], share))
             for form in forms:
                 layers = (
                     (folder / f"{form}.ncnn.param").read_text().split()[1] if form in FORMS else ""
@@ -153,6 +160,7 @@ def main() -> None:
     print_table(
         ("Two-layer Mamba: seconds at 256", "At 2,048", "Ratio"), [(short, long, long / short)]
     )
+    return found
 
 
 if __name__ == "__main__":
