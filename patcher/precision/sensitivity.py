@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -34,11 +34,7 @@ def error_variances(
         generator = torch.Generator().manual_seed(0)
         probes = [torch.randn(x.shape, generator=generator) / _scale(x) for x in outputs]
         torch.autograd.backward(outputs, probes)
-        return {
-            layer.name: max((_effect(x, effects) for x in nodes[layer.name]), default=0)
-            * rounding_gain(layer) ** 2
-            for layer in net
-        }
+        return {x.name: _variance(nodes[x.name], rounding_gain(x), effects) for x in net}
     return {}
 
 
@@ -69,8 +65,12 @@ def _scale(output: Tensor) -> float:
     return float(output.detach().nan_to_num(0, 0, 0).abs().max()) or 1
 
 
-def _effect(node: Node, effects: dict[Node, float]) -> float:
-    """Attention also rounds its scores, which is like rounding its queries."""
-    is_attention = family_of(node) is aten.scaled_dot_product_attention
-    found = [effects.get(x, 0) for x in (node, *node.all_input_nodes[:is_attention])]
-    return max(x if math.isfinite(x) else 0 for x in found)
+def _variance(own: Sequence[Node], gain: float, effects: dict[Node, float]) -> float:
+    """A layer rounds its inputs once. Rounding attention's scores is like rounding its queries."""
+
+    def largest(nodes: Iterable[Node]) -> float:
+        return max(filter(math.isfinite, (effects.get(x, 0) for x in nodes)), default=0)
+
+    attending = (x for x in own if family_of(x) is aten.scaled_dot_product_attention)
+    results = largest([*own, *(x.all_input_nodes[0] for x in attending)])
+    return results * gain**2 + largest(x for node in own for x in node.all_input_nodes)

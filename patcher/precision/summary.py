@@ -29,7 +29,7 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
     predicted = max(choice.predicted_error for choice in choices)
     for graph, shapes in ((choice.graph, choice.shapes) for choice in choices):
         kept = graph.precision.in_fp32
-        shares.append(share := graph.precision.fp16_share(graph.net, shapes) if shapes else 1)
+        shares.append(graph.precision.fp16_share(graph.net, shapes) if shapes else 1)
         is_known = shapes or not any(map(is_product, graph.net))
         work.append(sum(multiply_adds(x, shapes) for x in graph.net) if is_known else None)
         for x in (layer for layer in graph.net if layer.name in kept):
@@ -37,10 +37,6 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
             if kept[x.name].is_unusual:
                 message = f"{x.name} is kept in fp32: {kept[x.name].text}"
                 findings.append(Finding("fp16", message, "warning", x.origin, layer=x.name))
-        if share < _USUAL_SHARE and any(why.is_measured for why in kept.values()):
-            message = f"fp16 changes the result too much, so {1 - share:.0%} of the work is in fp32"
-            advice = "a larger `tolerance` accepts more in fp16, which is smaller and faster"
-            findings.append(Finding("fp16", message, "warning", next=advice))
     ran = dict.fromkeys(f"{x.target}: run on {x.place}" for x in devices)
     prediction = f"The error in fp16 is predicted at {predicted:.2g}, by rounding on this CPU"
     evidence = "; ".join([prediction, *(ran or ["nothing ran on a device"])])
@@ -48,6 +44,11 @@ def precision_report(choices: Sequence[Choice], devices: Sequence[Device]) -> Re
     weights = [each for each in work if each is not None]
     is_weighed = len(weights) == len(shares) and any(weights)
     whole = float(np.average(shares, weights=weights)) if is_weighed else min(shares)
+    reasons = (why for choice in choices for why in choice.graph.precision.in_fp32.values())
+    if whole < _USUAL_SHARE and any(why.is_measured for why in reasons):
+        message = f"fp16 changes the result too much, so {1 - whole:.0%} of the work is in fp32"
+        advice = "a larger `tolerance` accepts more in fp16, which is smaller and faster"
+        findings.append(Finding("fp16", message, "warning", next=advice))
     return Report(findings, precision=PrecisionSummary(whole, listed, predicted, evidence))
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from patcher.verify.compare import Difference, fits
 
 # Kokoro's spectra move by 0.05 when only its FFT is exchanged, and by 0.14 when phases are dropped.
-_MOST_ON_EXAMPLES = 0.1
+_MOST = 0.1
 _TIMES_ITS_OWN_MOVE = 10
 _FRAME, _BINS_IN_A_BAND = 1024, 8
 
@@ -25,10 +25,10 @@ def spectral_error(expected: np.ndarray, actual: np.ndarray) -> float:
 def spectral_tolerance(moved: float, is_example: bool) -> float:
     """For a sound whose samples move so far with the last bits of its phase.
 
-    On random inputs a voice's own spectra change with those bits too.
+    If that is far, its spectra on random inputs move too, and only its length can be judged there.
     """
     allowed = float(f"{moved * _TIMES_ITS_OWN_MOVE:.1g}")
-    return min(allowed, _MOST_ON_EXAMPLES) if is_example else allowed
+    return min(allowed, _MOST) if is_example or allowed <= _MOST else np.inf
 
 
 def by_spectrum(

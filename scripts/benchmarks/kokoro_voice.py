@@ -69,7 +69,7 @@ def onnx(folder: str, voice: str) -> None:
             "speed": torch.tensor([speed * 1.0]),
         }
 
-    ours = exported(load_model_file(path), Path(folder, "onnx"), inputs(16), inputs(9, 1.2))
+    ours = exported(load_model_file(path), Path(folder, path.stem), inputs(16), inputs(9, 1.2))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, rows = onnxruntime.InferenceSession(path, options), []

@@ -87,6 +87,20 @@ def convolutions() -> Iterator[Case]:
         yield Case(kind, dynamic, [(channels, 5, 6), (channels, channels, 3, 3)])
 
 
+def rows() -> Iterator[Case]:
+    """1-D convolutions, in the 2-D form that `net/signals.py` gives them."""
+    dense = [(1, 24, 1), (3, 17, 1), (4, 20, 1), (8, 24, 1), (32, 1, 1), (32, 40, 1)]
+    grouped = [(3, 3, 3), (4, 4, 4), (16, 16, 16), (8, 16, 8), (16, 16, 2)]
+    for name, (grouping, channels) in product(
+        ("Convolution", "Deconvolution"), (("", dense), ("DepthWise", grouped))
+    ):
+        for case in _convolutions(name + grouping, 1, channels):
+            ((inputs, width),) = case.shapes
+            yield Case(
+                case.kind, case.settings | {11: 1, 12: 1, 13: 1, 14: 0}, [(inputs, 1, width)]
+            )
+
+
 def products() -> Iterator[Case]:
     sizes, extras = (1, 2, 3, 4, 5, 7, 8, 12, 13, 16, 27), cycle(_ACTIVATIONS)
     large = [(70, 130, 200), (130, 70, 520), (1, 200, 520)]
@@ -263,8 +277,8 @@ def along_axes() -> Iterator[Case]:
 
 
 FAMILIES = (
-    convolutions, products, quantized, attention, recurrences, poolings, resampling, elementwise,
-    norms, along_axes,
+    convolutions, rows, products, quantized, attention, recurrences, poolings, resampling,
+    elementwise, norms, along_axes,
 )  # fmt: skip
 
 

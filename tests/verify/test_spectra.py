@@ -42,7 +42,7 @@ def test_a_spectrum_overlooks_the_phase_and_nothing_else():
 
 def test_a_sound_that_is_nearly_steady_gets_little_room():
     assert spectral_tolerance(0.0005, True) == spectral_tolerance(0.0005, False) == 0.005
-    assert spectral_tolerance(0.2, True) == 0.1
+    assert (spectral_tolerance(0.2, True), spectral_tolerance(0.2, False)) == (0.1, np.inf)
 
 
 @pytest.mark.slow

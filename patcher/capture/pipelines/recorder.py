@@ -226,7 +226,9 @@ class PipelineRecorder(ModelRecorder):
         """A symbol for each element of an integer tensor."""
         if (key := ("read", self.node(tensor))) not in self._known:
             values = self.real(tensor).flatten().tolist()
-            self._known[key] = [self.new_number(x, "a value that Python reads") for x in values]
+            origin = self.builder.locate()
+            label = f"(the integer that {origin.location or origin.place or 'Python'} reads)"
+            self._known[key] = [self.new_number(x, label) for x in values]
             self.define(self._known[key], "read", tensor)
         return self._known[key]
 

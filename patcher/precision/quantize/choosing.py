@@ -120,7 +120,8 @@ def quantize(
         with written({}) as files:
             seen = here.ask(f"{MEASURING}:activations", files, fitted, readers, wanted.bits == 4)
     elif wanted.bits == 8 and not wanted.is_restored:
-        _require_few_convolutions([x for x in net if x.name in names], work)
+        on_pictures = (x for x in net if x.name in names and graph.shapes[x.inputs[0]][-2] > 1)
+        _require_few_convolutions([*on_pictures], work)
     step("Rounding the weights")
     forms = {
         x.name: forms_within_clips(net, x)
