@@ -33,8 +33,6 @@ from patcher.verify.trials import Trial
 SIMULATION = "a simulation of fp16"
 _MOST_ROUNDS = 6
 _MARGIN = 0.8  # of the tolerance, for layers that are chosen to just meet it
-# The largest error falls faster than the predicted variance, so the first try keeps too few layers.
-_HOPE, _MOST_HALVINGS = 3, 5
 _NO_ROUNDING = 1  # an error from which on it is not only rounding
 _GLUE = Reason("it is glue between the networks of a pipeline")
 _NO_WINOGRAD = Finding(
@@ -197,12 +195,17 @@ def _mended(
     if name == SIMULATION and unmet.tolerance < error < _NO_ROUNDING:
         step("Predicting the error of each layer")
         variances = error_variances(net, exact, attempts.program, trial.inputs)
-        share = min(_HOPE * (unmet.tolerance / error) ** 2, 1 / 2)
-        for halvings in range(_MOST_HALVINGS if any(variances.values()) else 0):
-            left = share / 2**halvings
-            found = search.cheapest_in_fp32(net, wider, variances, shapes_in(exact), left, why)
-            if passes(found) and not attempts.failing(found, replace(strict, tests=unmet.tests))[0]:
-                return found
+        on_all = replace(strict, tests=unmet.tests)
+        if found := search.by_prediction(
+            net,
+            wider,
+            variances,
+            shapes_in(exact),
+            (unmet.tolerance / error) ** 2,
+            lambda candidate: passes(candidate) and not attempts.failing(candidate, on_all)[0],
+            why,
+        ):
+            return found
     # No gradient explains a tipped choice, an overflow or a device's fault, so runs must find it.
     rounded = exact  # which blames no layer, should the run crash
     try:

@@ -19,6 +19,9 @@ _INHERITED = 0.7  # of a layer's blame, by those that rounded its inputs
 _TAKE_MASKS = {"MultiHeadAttention", "SDPA", "Softmax"}  # to these, any vast number is as good
 _HIDDEN = -600
 _CASTS = 32  # multiply-adds that take as long as casting an element there and back
+# The largest error falls faster than the predicted variance, so the first try keeps few layers.
+_HOPE, _MOST_HALVINGS = 3, 5
+_WORTH_A_RUN = 0.03  # of the multiply-adds
 
 
 def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
@@ -40,15 +43,16 @@ def all_in_fp32(net: Net, precision: Precision, why: Reason) -> Precision:
     return precision.keeping({layer.name: why for layer in net if layer.kind not in SOURCES})
 
 
-def cheapest_in_fp32(
+def by_prediction(
     net: Net,
     precision: Precision,
     variances: Mapping[str, float],
     shapes: Shapes,
-    share: float,
+    allowed: float,
+    passes: Passes,
     why: Reason,
-) -> Precision:
-    """Keeps the layers that add the most error for their cost, until this share of it is left."""
+) -> Precision | None:
+    """Keeps the layers that add the most variance for their cost. `allowed` is a share of it."""
 
     def cost(layer: Layer) -> int:
         return 1 + multiply_adds(layer, shapes) + _CASTS * math.prod(shapes[layer.outputs[0]])
@@ -56,8 +60,19 @@ def cheapest_in_fp32(
     free = [x for x in net if not precision.keeps(x.name, why) and x.kind not in SOURCES]
     free.sort(key=lambda layer: variances[layer.name] / cost(layer))
     left = np.cumsum([variances[layer.name] for layer in free])
-    kept = free[np.searchsorted(left, share * left[-1], "right") :] if free else []
-    return precision.keeping({layer.name: why for layer in kept})
+    if not left.any():
+        return None
+
+    def leaving(share: float) -> Precision:
+        kept = free[np.searchsorted(left, share * left[-1], "right") :]
+        return precision.keeping({layer.name: why for layer in kept})
+
+    shares = (min(_HOPE * allowed, 1 / 2) / 2**halvings for halvings in range(_MOST_HALVINGS))
+    if not (share := next((x for x in shares if passes(leaving(x))), 0)):
+        return None
+    enough, bolder = leaving(share), leaving(share * math.sqrt(2))
+    gain = bolder.fp16_share(net, shapes) - enough.fp16_share(net, shapes)
+    return bolder if gain > _WORTH_A_RUN and passes(bolder) else enough
 
 
 def fewest_in_fp32(

@@ -16,21 +16,23 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
-from measuring import median_seconds, print_table
+from measuring import median_seconds, print_table, profile_of, share_in_products
 
 import patcher
 from patcher.api.loading import load_model_file
+from patcher.onnx.files import Session
+from patcher.runtime.interpreter import Interpreter
 from patcher.verify.distance import error_between
 from patcher.verify.spectra import spectral_error
 
 REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
-LENGTHS = 5, 16, 50, 150, 500
+LENGTHS, DURATIONS = (5, 16, 50, 150, 500), "/encoder/Gather_output_0"
 PHONEMES = "ðə bˈɜɹʧ kənˈu slˈɪd ˌɔn ðə smˈuð plˈæŋks. ɡlˈu ðə ʃˈit tə ðə dˈɑɹk blˈu bˈækɡɹˌWnd. "  # noqa: RUF001
 CONFIG = {
     "vocab": {}, "n_token": 178, "hidden_dim": 512, "style_dim": 128, "n_layer": 3, "max_dur": 50,
@@ -57,8 +59,20 @@ def exported(model: Any, stem: Path, *examples: Any, **options: Any) -> Any:
     return patcher.load(stem, threads=1, seed=0)
 
 
+def with_inner_values(ours: Any, feed: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The sound, and what the graphs gave for each token. The file returns no durations."""
+    inner, call = [], Interpreter.call
+
+    def watched(*arguments: Any) -> Any:
+        inner.extend(results := call(*arguments))
+        return results
+
+    with patch.object(Interpreter, "call", watched):
+        (sound,) = ours(**feed).values()
+    return sound, [x for x in map(np.asarray, inner) if x.shape == feed["input_ids"].shape[1:]]
+
+
 def onnx(folder: str, voice: str) -> None:
-    """A sound has 600 samples for each frame, so equal lengths mean equal sums of durations."""
     styles = torch.from_numpy(np.fromfile(voice, np.float32).reshape(-1, 1, 256))
     path = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
 
@@ -73,16 +87,20 @@ def onnx(folder: str, voice: str) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, rows = onnxruntime.InferenceSession(path, options), []
+    with_durations = Session(load_model_file(path).model, [DURATIONS])
     for count in LENGTHS:
         feed = {name: x.numpy() for name, x in inputs(count).items()}
         rivals = {"theirs": partial(session.run, None, feed), "ours": partial(ours, **feed)}
-        (wanted,), (got,) = rivals["theirs"](), rivals["ours"]().values()
+        (wanted,), (got, inner) = rivals["theirs"](), with_inner_values(ours, feed)
+        same = any(np.array_equal(x, with_durations(feed)[DURATIONS]) for x in inner)
         (shaken,) = session.run(None, feed | {"style": np.nextafter(feed["style"], 1)})
         errors = (f(wanted, x) for x in (shaken, got) for f in (error_between, spectral_error))
         theirs, own = median_seconds(rivals, 3 if count < 100 else 1, time.process_time).values()
-        rows.append((count, f"{wanted.size} and {got.size}", *errors, theirs, own / theirs))
+        rows.append((count, same, *errors, theirs, own / theirs))
     headings = "Last bit: samples", "Last bit: spectra", "ncnn: samples", "ncnn: spectra"
-    print_table(("Tokens", "Lengths", *headings, "onnxruntime s", "ncnn's ratio"), rows)
+    print_table(("Tokens", "Same durations", *headings, "onnxruntime s", "ncnn's ratio"), rows)
+    share = share_in_products(profile_of(Path(folder, path.stem)))
+    print(f"On made-up tokens, {share:.0%} of ncnn's time is in its products.")
 
 
 def package(folder: str) -> None:

@@ -35,11 +35,15 @@ def profile_of(stem: Path) -> list[Any]:
     return bench(str(stem), [], [1], 9, 600).measurements[0].layers
 
 
-def share_in_products(profile: Sequence[Any]) -> float:
-    """Of the time, in ncnn's convolutions and matrix products."""
+def seconds_in_products(profile: Sequence[Any]) -> float:
+    """In ncnn's convolutions and matrix products."""
     from patcher.net.kinds import is_product
 
-    return sum(x.seconds for x in profile if is_product(x)) / sum(x.seconds for x in profile)
+    return sum(x.seconds for x in profile if is_product(x))
+
+
+def share_in_products(profile: Sequence[Any]) -> float:
+    return seconds_in_products(profile) / sum(x.seconds for x in profile)
 
 
 def median_seconds(

@@ -16,7 +16,7 @@ import real_models
 import scan_speed
 import torch
 import transformers
-from measuring import cpu_name, print_table, profile_of, share_in_products
+from measuring import cpu_name, print_table, profile_of, seconds_in_products
 
 import patcher
 
@@ -44,8 +44,9 @@ def int8(folder: Path) -> Iterator[Row]:
         with torch.no_grad():
             rows = quantization.PARTS[name](folder / name)
         print_table(quantization.HEADINGS, rows)
-        (model, *_, speed), share = rows[0], share_in_products(profile_of(folder / name / "int8"))
-        limit = f"{share:.0%} of the time is in ncnn's products"
+        (model, *_, speed), forms = rows[0], ("fp32", "int8")
+        floats, integers = (seconds_in_products(profile_of(folder / name / x)) for x in forms)
+        limit = f"ncnn's products alone gain {floats / integers:.2f}"
         yield at_least(f"Speed of int8 over fp32, {model}", speed, 2.0, limit)
 
 
