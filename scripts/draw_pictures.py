@@ -100,7 +100,7 @@ def draw_benchmark() -> None:
         axes.set(title=title, xlim=(0, 1.9))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("One thread of an AMD EPYC with AVX2. Longer is faster.", size="medium")
+    figure.supxlabel("One thread of an AMD EPYC. Longer is faster.", size="medium")
     figure.savefig(DOCS / "pictures" / "benchmark.svg", metadata={"Date": None})
 
 
