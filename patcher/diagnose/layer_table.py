@@ -67,6 +67,10 @@ def layer_records(
 
 def _own_nodes(steps: Sequence[Step], matches: Matches) -> dict[str, list[Node]]:
     """A fused layer also does the work of the calls before its own that have no layer."""
+
+    def is_matched(step: Step) -> bool:
+        return any(matches.by_value[key][1] for key in step.outputs)
+
     claimed, own = set[Node](), {step.name: list[Node]() for step in steps}
     for step in (x for x in steps if x.kind not in ("Split", "MemoryData")):
         pending = [node for key in step.outputs for node in matches.by_value[key][1][:1]]
@@ -75,6 +79,11 @@ def _own_nodes(steps: Sequence[Step], matches: Matches) -> dict[str, list[Node]]
                 claimed.add(node)
                 own[step.name].append(node)
                 pending += node.all_input_nodes
+    # Where a pass made several layers of one, only the last has values that a call has.
+    readers = {blob: step for step in steps for blob in step.inputs}
+    for step in (x for x in reversed(steps) if x.inputs and not is_matched(x)):
+        if (reader := readers.get(step.outputs[0])) and reader.kind != "Slice":
+            own[step.name] = own[reader.name]
     return own
 
 

@@ -7,6 +7,7 @@ OUTPUTS = 0  # of convolutions, InnerProduct and recurrent layers; also the widt
 OPERATION = 0  # of BinaryOp, UnaryOp, Eltwise and Pooling
 ACTIVATION, ACTIVATION_VALUES = 9, -23310  # of convolutions and InnerProduct
 QUANTIZED = 18  # of Gemm and Embed
+CONCAT_AXIS = RELU_SLOPE = 0
 PERMUTE_ORDER, ELTWISE_FACTORS, MATMUL_TRANSPOSES_B, GRID_COORDINATES_FIRST = 0, -23301, 0, 3
 
 
@@ -53,7 +54,8 @@ class Shape(IntEnum):
 
 
 class Crop(IntEnum):
-    STARTS, ENDS, AXES, STARTS_FORMULA = -23309, -23310, -23311, 19
+    STARTS, ENDS, AXES = -23309, -23310, -23311
+    STARTS_FORMULA, ENDS_FORMULA, AXES_FORMULA = range(19, 22)
 
 
 class Slice(IntEnum):
@@ -62,6 +64,10 @@ class Slice(IntEnum):
 
 class Padding(IntEnum):
     TOP, BOTTOM, LEFT, RIGHT = range(4)
+
+
+class Pooling(IntEnum):
+    KERNEL, STRIDE, PAD = range(1, 4)
 
 
 class Clip(IntEnum):

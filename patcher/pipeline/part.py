@@ -26,7 +26,10 @@ from patcher.interface.preparing import (
 from patcher.interface.proved_sizes import proved_sizes
 from patcher.interface.roles import with_initial_states
 from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_sizes
+from patcher.net.batch_marks import without_batch_marks
 from patcher.net.faults import avoid_faults, faults_in
+from patcher.net.kinds import Shapes
+from patcher.net.long_kernels import fold_long_kernels, has_long_kernel
 from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.net.shortcuts import without_landmarks
@@ -194,12 +197,16 @@ def _optimised(
 ) -> Net:
     """The net passes."""
     example, here = built.prepared.tests.trials[0], workspace.here
-    net = convolve_signals_as_rows(keep_packing_in_reshapes(built.net, ports.inputs))
+
+    def shapes_of(net: Net) -> Shapes:
+        return shapes_in(here.survey(Files.of_net(net, ports, workspace.folder), example.arrays))
+
+    net = keep_packing_in_reshapes(without_batch_marks(built.net), ports.inputs)
+    if not is_quantized and any(map(has_long_kernel, net)):
+        net = fold_long_kernels(net, shapes_of(net))
+    net = convolve_signals_as_rows(net)
     if any(faults_in(net, {})):
         files = Files.of_net(net, ports, workspace.folder)
         net = avoid_faults(net, fixed_shapes(files, here, example))
     net = own_pass(with_initial_states(net, built.prepared.subject))
-    if not is_quantized:
-        return net
-    survey = here.survey(Files.of_net(net, ports, workspace.folder), example.arrays)
-    return ready_to_quantize(net, shapes_in(survey))
+    return ready_to_quantize(net, shapes_of(net)) if is_quantized else net

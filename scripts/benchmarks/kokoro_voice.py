@@ -87,12 +87,13 @@ def onnx(folder: str, voice: str) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, rows = onnxruntime.InferenceSession(path, options), []
-    with_durations = Session(load_model_file(path).model, [DURATIONS])
+    with_durations = Session(load_model_file(path).model.model, [DURATIONS])
     for count in LENGTHS:
         feed = {name: x.numpy() for name, x in inputs(count).items()}
         rivals = {"theirs": partial(session.run, None, feed), "ours": partial(ours, **feed)}
         (wanted,), (got, inner) = rivals["theirs"](), with_inner_values(ours, feed)
-        same = any(np.array_equal(x, with_durations(feed)[DURATIONS]) for x in inner)
+        ends = with_durations(feed)[DURATIONS].cumsum()  # the form in which a graph gives them
+        same = any(np.array_equal(x, ends) for x in inner)
         (shaken,) = session.run(None, feed | {"style": np.nextafter(feed["style"], 1)})
         errors = (f(wanted, x) for x in (shaken, got) for f in (error_between, spectral_error))
         theirs, own = median_seconds(rivals, 3 if count < 100 else 1, time.process_time).values()

@@ -44,6 +44,13 @@ def test_only_trips_between_products_count(middle, trips, converts):
     assert ("round trips to the CPU: 1 for MatMul" in str(report)) == bool(trips)
 
 
+def test_a_mark_of_the_batch_axis_costs_no_trip(converts):
+    model = Between(lambda x: nn.functional.avg_pool3d(x[:, None].tanh(), 1)[:, 0])
+    converted = converts(model, torch.randn(1, 3, 8, 8) / 4, fp16=True)
+    assert "Pooling3D" not in converted.layers
+    assert converted.result.report.precision.gpu_round_trips == {}
+
+
 def test_the_table_is_ncnns():
     kinds = sorted({case.kind for case in all_cases()})
     printed = subprocess.check_output([sys.executable, "-c", ASK_NCNN, *kinds], text=True)
