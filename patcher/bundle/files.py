@@ -9,9 +9,11 @@ from pathlib import Path
 
 from patcher.net.layers import Layer, read_layers
 from patcher.net.net import Net
+from patcher.net.settings import QUANTIZED, Gemm
 from patcher.runtime.digests import digest_of
 from patcher.runtime.manifest import SUFFIX, Blob, Manifest, Ports
 from patcher.runtime.schedule import FORWARD
+from patcher.runtime.widening import FOUR_BITS
 
 
 @dataclass(frozen=True)
@@ -112,4 +114,6 @@ def new_folder(scratch: Path) -> Path:
 def write_net(net: Net, ports: Ports, folder: Path, over: Net | None = None) -> Ports:
     param, weights = folder / "model.ncnn.param", folder / "model.ncnn.bin"
     net.write(param, weights, over)
-    return replace(ports, param=str(param), bin=str(weights))
+    narrow = (x for x in net if x.kind == "Gemm" and x.setting(QUANTIZED) == FOUR_BITS)
+    widened = [[net.offsets_of(x)[0], x.setting(Gemm.N), x.setting(Gemm.K)] for x in narrow]
+    return replace(ports, param=str(param), bin=str(weights), widened=widened or None)

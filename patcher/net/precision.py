@@ -54,7 +54,6 @@ class Form:
     layers: tuple[Layer, ...]
     rows: RowsInFile | None = None
     slowness: float = 0  # from 0 for the fastest form to 1 for float
-    stand_in: Layer | None = None  # gives the same results, and sooner
 
     @property
     def stored_bytes(self) -> int:

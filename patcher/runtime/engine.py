@@ -18,6 +18,7 @@ from .manifest import COUNT, GUARD, NOISE, Blob, Ports
 from .noise import Random
 from .stored import Stored
 from .tables import Rows
+from .widening import widened_layers, widened_weights
 
 _REDUCED_PRECISION = ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage")
 
@@ -95,9 +96,12 @@ class NcnnEngine:
             net.opt.num_threads = threads
         layers = self._stored.text(self.ports.param)
         weights = self._stored.checked_path(self.ports.bin)
+        layers = widened_layers(layers) if self.ports.widened else layers
         if net.load_param_mem(layers.decode(errors="replace")):
             raise UsageError(f"ncnn could not load {self.param}")
-        if net.load_model(str(weights)):
+        if self.ports.widened:
+            net.load_model_mem(widened_weights(weights, self.ports.widened))
+        elif net.load_model(str(weights)):
             raise UsageError(f"ncnn could not load {weights}")
         self.places = {blob.name: place for place, blob in enumerate(net.blobs())}
         return net

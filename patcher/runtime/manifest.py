@@ -71,6 +71,7 @@ class Ports:
     conditions: list[str] = field(default_factory=list)
     oldest_ncnn: str | None = None  # if an older one would load the files and be wrong
     shortcuts: list[Shortcut] | None = None
+    widened: list[list[int]] | None = None  # each 4-bit matrix's offset in the .bin, rows and width
 
     @property
     def limits(self) -> list[str]:

@@ -201,12 +201,7 @@ def _rungs(forms: dict[str, list[Form]]) -> list[dict[str, Form]]:
 
 
 def _trial_net(net: Net, forms: dict[str, Form]) -> Net:
-    def change(layer: Layer) -> Sequence[Layer]:
-        if not (form := forms.get(layer.name)):
-            return [layer]
-        return [form.stand_in] if form.stand_in else form.layers
-
-    return net.rewritten(change)
+    return net.rewritten(lambda x: forms[x.name].layers if x.name in forms else [x])
 
 
 def _affordable(

@@ -196,16 +196,7 @@ def _four_bits(layer: Layer, seen: Activations | None) -> Form:
     rounded = whole / rounding.spread(scales, _INT4_BLOCK, whole)
     bias = _corrected_bias(layer, seen, rounded, None)
     gemm = _block_gemm(layer, 4, _INT4_BLOCK, rounding.two_to_a_byte(whole), bias, scales, None)
-    matrix = Weight(
-        lambda: (whole / rounding.spread(scales, _INT4_BLOCK, whole)).ravel(), layer.weights[0].slot
-    )
-    return Form(
-        "int4",
-        (gemm,),
-        stand_in=layer.with_settings(
-            {Gemm.C_FORM: BIAS_BY_COLUMN}, weights=(matrix, _floats(bias, True))
-        ),
-    )
+    return Form("int4", (gemm,))
 
 
 def _table(layer: Layer) -> Form:

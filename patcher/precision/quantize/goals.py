@@ -84,11 +84,10 @@ class KeepsQuality(Requirement):
             message = "with no calibration, the quality was judged on generated inputs alone"
             advice = "give --calibration some real inputs"
             findings.append(Finding("calibration", message, "warning", next=advice))
-        if wanted.bits == 4 and (times := results.seconds / self.expected.seconds) > 1:
-            message = (
-                f"int4 saves only space: on this CPU it takes {times:.1f} times as long as float"
-            )
-            findings.append(Finding("quantize", message, "warning", next="int8 is faster"))
+        if wanted.bits == 4:
+            message = "ncnn by itself runs int4 several times slower than float"
+            advice = "load the files with the runtime, which widens the weights to 8 bits"
+            findings.append(Finding("quantize", message, "warning", next=advice))
         seconds = {"seconds": results.seconds, "float_seconds": self.expected.seconds}
         summary = replace(self.summary, samples=len(data.held_out), figures=figures, **seconds)  # type: ignore[arg-type]
         return Verdict(report=Report(findings, quantization=summary))

@@ -20,8 +20,7 @@ from patcher.tasks.generate.task import Generating
 from patcher.tasks.plan import Converted
 from patcher.verify.proof import Workspace
 
-_MOST_TEXTS = 48
-_TOKENS_JUDGED = {8: 1024, 4: 256}  # by bits; ncnn's 4-bit kernels are slow
+_MOST_TEXTS, _TOKENS_JUDGED = 48, 1024
 
 
 def calibrated(
@@ -38,7 +37,7 @@ def calibrated(
             FloatGraph(part.graph.net, part.graph.ports, part.choice.shapes, samples, False)
         )
     totals = accumulate((text.ids.shape[1] for text in held_out), initial=0)
-    judged = (x for x, n in zip(held_out, totals, strict=False) if n < _TOKENS_JUDGED[wanted.bits])
+    judged = (x for x, n in zip(held_out, totals, strict=False) if n < _TOKENS_JUDGED)
     cases = ([x.numpy() for x in (t.ids[:, :1], t.ids[:, 1:], *t.source.values())] for t in judged)
     graphs[0] = _at_every_position(replace(graphs[0], is_language=True, is_raw=True))
     return Calibrated(graphs, stored(cases, workspace.folder), _quality, given.findings)

@@ -15,7 +15,14 @@ static bool open(Model& model, const Node& job) {
     options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = false;
     model.lazy = job["lazy"].is_true();
     model.seed(job["seed"].whole());
-    return model.load(job["folder"].text);
+    static std::map<std::string, std::string> contents;  // which outlive the model
+    Assets assets;
+    for (const Node& name : job["in_memory"].items) {
+        std::string& content = contents[name.text];
+        detail::read_file(job["folder"].text + "/" + name.text, content);
+        assets[name.text] = {content.data(), content.size()};
+    }
+    return assets.empty() ? model.load(job["folder"].text) : model.load(assets);
 }
 
 static Json failure(const Bundle& model) { return {{"error", model.error()}}; }

@@ -11,6 +11,7 @@
 #include "net.h"
 #include "node.h"
 #include "status.h"
+#include "widening.h"
 
 namespace patcher {
 
@@ -95,18 +96,19 @@ struct Files {
     }
 
     // In memory the parts are not copied, so `parts` stays as it is.
-    bool load_weights(const std::string& name, ncnn::Net& net, Parts& parts, Status& status) const {
+    bool load_weights(const std::string& name, const Node& widened, ncnn::Net& net, Parts& parts,
+                      Status& status) const {
         if (const Bytes given = bytes_of(name); given.data) {
             if (reinterpret_cast<uintptr_t>(given.data) % 4)
                 return status.fail(name + " must be aligned to 4 bytes");
             return matches(name, Digest().add(given.data, given.size), status) &&
-                   (net.load_model(static_cast<const unsigned char*>(given.data)) == given.size ||
+                   (load_from_memory(given, widened, net) ||
                     status.fail("ncnn could not load " + name));
         }
         const File file(assets.empty() ? std::fopen(path_of(name).c_str(), "rb") : nullptr);
         if (!file) return lacks(name, status);
         const CheckingReader reader(file.get(), parts);
-        const int failure = net.load_model(reader);
+        const int failure = net.load_model(WideningReader(reader, widened));
         for (char rest[4096]; reader.read(rest, sizeof rest);) {
         }
         return matches(name, reader.digest, status) &&
@@ -119,6 +121,14 @@ struct Files {
     }
 
 private:
+    static bool load_from_memory(Bytes given, const Node& widened, ncnn::Net& net) {
+        auto next = static_cast<const unsigned char*>(given.data);
+        if (!widened.is_set()) return net.load_model(next) == given.size;
+        const ncnn::DataReaderFromMemory memory(next);
+        const WideningReader reader(memory, widened);
+        return !net.load_model(reader) && reader.offset == given.size;
+    }
+
     bool lacks(const std::string& name, Status& status) const {
         return status.fail(assets.empty() ? "cannot read " + path_of(name)
                                           : name + " was not given");

@@ -111,8 +111,10 @@ public:
             return status.fail(param + " needs ncnn " + oldest +
                                " or later, not " NCNN_VERSION_STRING);
         if (!files.read(param, true, layers, status)) return false;
+        const Node& widened = ports["widened"];
+        if (widened.is_set()) widen_layers(layers);
         if (net.load_param_mem(layers.c_str())) return status.fail("ncnn could not load " + param);
-        if (!files.load_weights(ports["bin"].text, net, tables, status)) return false;
+        if (!files.load_weights(ports["bin"].text, widened, net, tables, status)) return false;
         for (size_t place = 0; place < net.blobs().size(); place++)
             places[net.blobs()[place].name] = int(place);
         return true;
