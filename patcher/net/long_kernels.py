@@ -1,4 +1,4 @@
-"""The pass that runs wide 1-D convolutions of 9 or 11 taps in Winograd's form, twice as fast.
+"""Gives wide 1-D convolutions of 9 or 11 taps Winograd's form, which is twice as fast.
 
 ncnn has that form only for 3x3 kernels. Cut a signal into rows of three samples, and let each row
 run on into the next: a 3x3 kernel then covers nine consecutive taps. With rows of four it covers
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from patcher.net.kinds import Binary, Shapes, depth_of
+from patcher.net.kinds import Binary, Shapes, depth_of, window_of
 from patcher.net.layers import Layer, as_written
 from patcher.net.net import Net, Step, chain
 from patcher.net.settings import (
@@ -36,36 +36,35 @@ _NONE, _RELU, _LEAKY_RELU = range(3)
 _TO_THE_END = -233
 
 
-def has_long_kernel(layer: Layer) -> bool:
+def has_long_kernel(net: Net, layer: Layer) -> bool:
+    """The layer is a 1-D convolution as `signals.py` leaves it, with one row."""
+    if layer.kind != "Convolution" or not layer.weights:
+        return False
+    (taps, height), _, (stride, _) = window_of(layer)
+    before, left = net.writers[layer.inputs[0]], layer.setting(Conv.PAD_LEFT)
+    top = layer.setting(Conv.PAD_TOP, left)
     return (
-        layer.kind == "Convolution1D"
-        and (taps := layer.setting(Conv.KERNEL_W)) in _ROW_FOR_TAPS
+        (before.kind, before.settings.get(Shape.H)) == ("Reshape", "1")
+        and (height, stride, top, layer.setting(Conv.PAD_BOTTOM, top)) == (1, 1, 0, 0)
+        and taps in _ROW_FOR_TAPS
         and min(layer.setting(OUTPUTS), depth_of(layer) // taps) >= _LEAST_CHANNELS
-        and layer.setting(Conv.STRIDE_W, 1) == 1
-        and layer.setting(Conv.PAD_LEFT) >= 0
+        and left >= 0
         and not float(layer.settings.get(Conv.PAD_VALUE, 0))
         and layer.setting(ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
-        and bool(layer.weights)
     )
 
 
-def fold_long_kernels(net: Net, shapes: Shapes) -> Net:
+def folded(layer: Layer, shapes: Shapes) -> list[Layer]:
     """`shapes` are those of an example. The result is right for every length."""
-
-    def change(layer: Layer) -> list[Layer]:
-        if not has_long_kernel(layer):
-            return [layer]
-        row, step = _ROW_FOR_TAPS[layer.setting(Conv.KERNEL_W)], layer.setting(Conv.DILATION_W, 1)
-        is_long = shapes[layer.outputs[0]][-1] >= _LEAST_ROWS * row * step
-        return _folded(layer, row, step) if is_long else [layer]
-
-    return net.rewritten(change)
+    row, step = _ROW_FOR_TAPS[layer.setting(Conv.KERNEL_W)], layer.setting(Conv.DILATION_W, 1)
+    is_long = shapes[layer.outputs[0]][-1] >= _LEAST_ROWS * row * step
+    return _in_rows(layer, row, step) if is_long else [layer]
 
 
-def _folded(layer: Layer, row: int, step: int) -> list[Layer]:
+def _in_rows(layer: Layer, row: int, step: int) -> list[Layer]:
     """A dilation makes `step` signals of one, whose rows stand below one another."""
     (source,), (result,), taps = layer.inputs, layer.outputs, layer.setting(Conv.KERNEL_W)
-    signal, ruler, rows, sums = (f"{result}_{x}" for x in ("signal", "ruler", "rows", "sums"))
+    signal, ruler, rows, sums = (f"{result}_{x}" for x in ("values", "ruler", "rows", "sums"))
     inputs, outputs, block = depth_of(layer) // taps, layer.setting(OUTPUTS), row * step
     left = layer.setting(Conv.PAD_LEFT)
     growth = left + layer.setting(Conv.PAD_RIGHT, left) - (taps - 1) * step
@@ -83,7 +82,7 @@ def _folded(layer: Layer, row: int, step: int) -> list[Layer]:
     into_signal = [
         *_activation(layer),
         *together * (step > 1),
-        ("Reshape", {Shape.W: -1, Shape.H: outputs}),
+        _reshape(outputs, 1, -1),
         _first_samples(f"+(1w,{growth})"),
     ]
     *back, last = chain("back", sums, result, into_signal, layer.origin)
@@ -135,7 +134,7 @@ def _reshape(channels: int, height: int, width: int) -> Step:
 
 
 def _first_samples(count: str) -> Step:
-    formulas = {Crop.STARTS_FORMULA: "0", Crop.ENDS_FORMULA: count, Crop.AXES_FORMULA: "1"}
+    formulas = {Crop.STARTS_FORMULA: "0", Crop.ENDS_FORMULA: count, Crop.AXES_FORMULA: "2"}
     return "Crop", {key: f'"{formula}"' for key, formula in formulas.items()}
 
 

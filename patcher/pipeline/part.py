@@ -28,15 +28,18 @@ from patcher.interface.roles import with_initial_states
 from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_sizes
 from patcher.net.batch_marks import without_batch_marks
 from patcher.net.faults import avoid_faults, faults_in
-from patcher.net.kinds import Shapes
-from patcher.net.long_kernels import fold_long_kernels, has_long_kernel
 from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.net.shortcuts import without_landmarks
 from patcher.net.signals import convolve_signals_as_rows
 from patcher.net.survey import shapes_in
 from patcher.pipeline.proving import require_right_graph
-from patcher.precision.choosing import as_glue, choose_precision, without_winograd_if_better
+from patcher.precision.choosing import (
+    as_glue,
+    choose_precision,
+    with_more_winograd,
+    without_winograd_if_better,
+)
 from patcher.precision.quantize.goals import quantization_of
 from patcher.precision.quantize.preparing import ready_to_quantize
 from patcher.precision.summary import is_costly
@@ -159,6 +162,8 @@ def _converted(
             choice = as_glue(net, ports, workspace)
         else:
             choice = choose_precision(net, ports, ready, targets.devices, tolerances, workspace)
+        if not is_quantized:
+            choice = with_more_winograd(choice, tests.trials[0], workspace)
         on_this_cpu = Matches.on(here, tests, tolerances)
         choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
         graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes
@@ -197,16 +202,13 @@ def _optimised(
 ) -> Net:
     """The net passes."""
     example, here = built.prepared.tests.trials[0], workspace.here
-
-    def shapes_of(net: Net) -> Shapes:
-        return shapes_in(here.survey(Files.of_net(net, ports, workspace.folder), example.arrays))
-
     net = keep_packing_in_reshapes(without_batch_marks(built.net), ports.inputs)
-    if not is_quantized and any(map(has_long_kernel, net)):
-        net = fold_long_kernels(net, shapes_of(net))
     net = convolve_signals_as_rows(net)
     if any(faults_in(net, {})):
         files = Files.of_net(net, ports, workspace.folder)
         net = avoid_faults(net, fixed_shapes(files, here, example))
     net = own_pass(with_initial_states(net, built.prepared.subject))
-    return ready_to_quantize(net, shapes_of(net)) if is_quantized else net
+    if not is_quantized:
+        return net
+    survey = here.survey(Files.of_net(net, ports, workspace.folder), example.arrays)
+    return ready_to_quantize(net, shapes_in(survey))

@@ -12,6 +12,7 @@ from patcher.graph.ir import Program
 from patcher.interface.preparing import Prepared
 from patcher.net.kinds import Shapes
 from patcher.net.limits import weight_problem
+from patcher.net.long_kernels import folded, has_long_kernel
 from patcher.net.net import Net
 from patcher.net.precision import Precision, Reason
 from patcher.net.survey import shapes_in
@@ -120,6 +121,19 @@ def _fewest_in_fp32(
             break
         precision = better
     return precision, error, None
+
+
+def with_more_winograd(choice: Choice, example: Trial, workspace: Workspace) -> Choice:
+    """Only for layers that stay in fp32. In fp16, the form would have five times the error."""
+    graph, kept = choice.graph, choice.graph.precision.in_fp32
+    if not (long := [x for x in graph.net if x.name in kept and has_long_kernel(graph.net, x)]):
+        return choice
+    files, results = graph.alone(workspace.folder), (x.outputs[0] for x in long)
+    shapes = shapes_in(workspace.here.survey(files, example.arrays, results))
+    forms = {x.name: folded(x, shapes) for x in long}
+    precision = graph.precision.keeping({x.name: kept[n] for n in forms for x in forms[n]})
+    faster = Graph(graph.net.rewritten(lambda x: forms.get(x.name, [x])), precision, graph.ports)
+    return replace(choice, graph=faster.written(workspace.folder))
 
 
 def without_winograd_if_better(choice: Choice, wanted: Matches, workspace: Workspace) -> Choice:
