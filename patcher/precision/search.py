@@ -20,7 +20,7 @@ _TAKE_MASKS = {"MultiHeadAttention", "SDPA", "Softmax"}  # to these, any vast nu
 _HIDDEN = -600
 _CASTS = 32  # multiply-adds that take as long as casting an element there and back
 # The largest error falls faster than the predicted variance, so the first try keeps few layers.
-_HOPE, _MOST_HALVINGS = 3, 5
+_HOPE, _MOST_HALVINGS = 3, 8
 _WORTH_A_RUN = 0.03  # of the multiply-adds
 
 
