@@ -25,11 +25,12 @@ from patcher.bundle.files import Files
 from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
 from patcher.devices.emulator import emulator
+from patcher.report.summary import PrecisionSummary
 from patcher.toolchain.systems import IS_ARM
 
 
-def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
-    """The measured one, the predicted one, and the share of the work in fp16."""
+def error_of(case: Case, folder: Path) -> tuple[float, PrecisionSummary]:
+    """With what the export predicted."""
     torch.manual_seed(0)
     model, second = case.model().eval(), case.inputs2 and draw(case.inputs2, 5)
     precision = patcher.export(
@@ -44,7 +45,7 @@ def errors_of(case: Case, folder: Path) -> tuple[float, float, float]:
         np.abs(got.reshape(want.shape) - np.asarray(want)).max() / np.abs(np.asarray(want)).max()
         for want, got in pairs
     ]
-    return float(np.max(gaps)), precision.predicted_error, precision.fp16_share
+    return float(np.max(gaps)), precision
 
 
 if __name__ == "__main__":
@@ -56,10 +57,11 @@ if __name__ == "__main__":
     for case in importlib.import_module(Path(sys.argv[1]).stem).CASES:
         if case.name in sys.argv[2:] or not sys.argv[2:]:
             with tempfile.TemporaryDirectory() as scratch:
-                error, predicted, share = errors_of(case, Path(scratch))
+                error, told = error_of(case, Path(scratch))
             measured.append(error)
             print(
-                f"{case.name:<28} {error:.2g}, predicted {predicted:.2g}; {share:.1%} in fp16",
+                f"{case.name:<28} {error:.2g}, predicted {told.predicted_error:.2g};",
+                f"{told.fp16_share:.1%} in fp16; on Vulkan, round trips {told.gpu_round_trips}",
                 flush=True,
             )
     print(f"median {statistics.median(measured):.2g}, largest {np.max(measured):.2g}")
