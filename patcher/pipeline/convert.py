@@ -13,6 +13,7 @@ from patcher.errors import ExportError, Journal
 from patcher.pipeline.frame import each_part, framed
 from patcher.pipeline.part import convert_part
 from patcher.pipeline.proving import Proved, on_request, proved, travelling
+from patcher.precision.choosing import with_more_winograd
 from patcher.precision.quantize.choosing import Quantized, quantize, within_fp16
 from patcher.precision.quantize.goals import (
     check_calibration,
@@ -31,7 +32,7 @@ from patcher.targets.registry import Targets
 from patcher.tasks.plan import Cases, Converted, Plan
 from patcher.tasks.registry import task_named
 from patcher.verify.proof import Workspace
-from patcher.verify.requirements import matching
+from patcher.verify.requirements import Matches, matching
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,15 @@ def convert(
         cases = plan.cases(lambda: Cases.of(parts[0].prepared, parts[0].route))
         if plan.adds_up_errors:
             parts = _precise_to_the_end(plan, parts, cases, targets, workspace)
+        if not (quantization := quantization_of(parts[0].prepared.subject, options.quantization)):
+            parts = [_sped_up(part, options, workspace) for part in parts]
         bundle, first = plan.link([part.graph for part in parts]), parts[0]
         wanted = matching(cases.sets, [workspace.here, *targets.devices], tolerances)
         proof = floats = proved(bundle.write(workspace.folder), wanted, workspace, cases.explain)
         journal.add(cases.report + proof.report + targets.absences())
         journal.add(precision_report([part.choice for part in parts], targets.devices))
 
-        if quantization := quantization_of(first.prepared.subject, options.quantization):
+        if quantization:
             try:
                 bundle, proof = _quantized(plan, parts, floats, quantization, targets, workspace)
                 journal.add(proof.report)
@@ -97,6 +100,12 @@ def _precise_to_the_end(
     devices, tolerances = targets.devices, plan.options.tolerances
     choices = precise_to_the_end(*own, plan.link, cases.sets, devices, tolerances, workspace)
     return [replace(part, choice=choice) for part, choice in zip(parts, choices, strict=True)]
+
+
+def _sped_up(part: Converted, options: Options, workspace: Workspace) -> Converted:
+    """Once it is settled which layers stay in fp32."""
+    wanted = Matches.on(workspace.here, part.prepared.tests, options.tolerances)
+    return replace(part, choice=with_more_winograd(part.choice, wanted, workspace))
 
 
 def _quantized(

@@ -37,7 +37,6 @@ from patcher.pipeline.proving import require_right_graph
 from patcher.precision.choosing import (
     as_glue,
     choose_precision,
-    with_more_winograd,
     without_winograd_if_better,
 )
 from patcher.precision.quantize.goals import quantization_of
@@ -162,8 +161,6 @@ def _converted(
             choice = as_glue(net, ports, workspace)
         else:
             choice = choose_precision(net, ports, ready, targets.devices, tolerances, workspace)
-        if not is_quantized:
-            choice = with_more_winograd(choice, tests.trials[0], workspace)
         on_this_cpu = Matches.on(here, tests, tolerances)
         choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
         graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes

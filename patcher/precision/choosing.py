@@ -123,17 +123,20 @@ def _fewest_in_fp32(
     return precision, error, None
 
 
-def with_more_winograd(choice: Choice, example: Trial, workspace: Workspace) -> Choice:
+def with_more_winograd(choice: Choice, wanted: Matches, workspace: Workspace) -> Choice:
     """Only for layers that stay in fp32. In fp16, the form would have five times the error."""
     graph, kept = choice.graph, choice.graph.precision.in_fp32
     if not (long := [x for x in graph.net if x.name in kept and has_long_kernel(graph.net, x)]):
         return choice
-    files, results = graph.alone(workspace.folder), (x.outputs[0] for x in long)
-    shapes = shapes_in(workspace.here.survey(files, example.arrays, results))
-    forms = {x.name: folded(x, shapes) for x in long}
+    step("Trying long convolutions in Winograd's form")
+    forms = {x.name: folded(x, choice.shapes) for x in long}
     precision = graph.precision.keeping({x.name: kept[n] for n in forms for x in forms[n]})
     faster = Graph(graph.net.rewritten(lambda x: forms.get(x.name, [x])), precision, graph.ports)
-    return replace(choice, graph=faster.written(workspace.folder))
+    files = (faster := faster.written(workspace.folder)).alone(workspace.folder)
+    if failing_trial(files, wanted, workspace)[0]:
+        return choice
+    shapes = shapes_in(workspace.here.survey(files, wanted.tests.trials[0].arrays))
+    return replace(choice, graph=faster, shapes=shapes)
 
 
 def without_winograd_if_better(choice: Choice, wanted: Matches, workspace: Workspace) -> Choice:

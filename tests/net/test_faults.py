@@ -107,3 +107,10 @@ def test_a_slice_of_the_sweep_finds_no_other_fault(arm):
     known = Counter()
     assert unexplained(all_cases()[::11], arm, known) == []
     assert len(known) == 2
+
+
+def test_a_convolution_with_spare_columns_is_traced_to_its_module(tmp_path):
+    model = nn.Sequential(nn.Tanh(), nn.Conv2d(8, 8, 3, 2, 1, groups=8), nn.Tanh()).eval()
+    x = torch.randn(1, 8, 12, 12)
+    profile = patcher.export(model, tmp_path / "m.pt", x, profile=True).report.profile
+    assert [x.module for x in profile if x.kind in ("ConvolutionDepthWise", "Crop")] == ["1", "1"]

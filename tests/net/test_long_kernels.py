@@ -75,6 +75,18 @@ def test_others_stay_as_they_are(layer, x, converts):
     assert converts(layer, x).layers.count("Convolution") == 1
 
 
+def test_a_network_in_a_pipeline_takes_the_form(tmp_path):
+    conv = nn.Conv1d(128, 128, 11, padding=5).requires_grad_(False)
+
+    def twice(x):
+        return conv(conv(x).relu())
+
+    patcher.export(twice, tmp_path / "m.pt", loud(1, 300), task="pipeline")
+    assert sum(sum(map(may_use_winograd, read_layers(x))) for x in tmp_path.glob("*.param")) == 1
+    x = loud(1, 300)
+    assert_close(*patcher.load(tmp_path / "m")(x).values(), twice(x), 0.002)
+
+
 def test_every_part_of_one_is_traced_to_its_module(tmp_path):
     model = nn.Sequential(nn.ReLU(), nn.Conv1d(128, 128, 11, dilation=2), nn.Hardswish()).eval()
     report = patcher.export(model, tmp_path / "m.pt", loud(1, 300), profile=True).report
