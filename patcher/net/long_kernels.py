@@ -21,6 +21,7 @@ from patcher.net.settings import (
     OUTPUTS,
     PERMUTE_ORDER,
     RELU_SLOPE,
+    Activation,
     Conv,
     Crop,
     Padding,
@@ -32,7 +33,6 @@ _ROW_FOR_TAPS = {9: 3, 11: 4}
 _LOST_ROWS = 3  # at the end of the signal
 # Below these, moving the samples takes as long as the form saves.
 _LEAST_CHANNELS, _LEAST_ROWS = 128, 32
-_NONE, _RELU, _LEAKY_RELU = range(3)
 _TO_THE_END = -233
 
 
@@ -50,15 +50,15 @@ def has_long_kernel(net: Net, layer: Layer) -> bool:
         and min(layer.setting(OUTPUTS), depth_of(layer) // taps) >= _LEAST_CHANNELS
         and left >= 0
         and not float(layer.settings.get(Conv.PAD_VALUE, 0))
-        and layer.setting(ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
+        and layer.setting(ACTIVATION) in (Activation.NONE, Activation.RELU, Activation.LEAKY_RELU)
     )
 
 
-def folded(layer: Layer, shapes: Shapes) -> list[Layer]:
-    """`shapes` are those of an example. The result is right for every length."""
+def folded(layer: Layer, shapes: Shapes) -> list[Layer] | None:
+    """None if the example, whose `shapes` these are, is too short. It is right for every length."""
     row, step = _ROW_FOR_TAPS[layer.setting(Conv.KERNEL_W)], layer.setting(Conv.DILATION_W, 1)
     is_long = shapes[layer.outputs[0]][-1] >= _LEAST_ROWS * row * step
-    return _in_rows(layer, row, step) if is_long else [layer]
+    return _in_rows(layer, row, step) if is_long else None
 
 
 def _in_rows(layer: Layer, row: int, step: int) -> list[Layer]:

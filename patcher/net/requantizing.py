@@ -4,13 +4,12 @@ import numpy as np
 
 from patcher.net.layers import Layer
 from patcher.net.net import Net
-from patcher.net.settings import ACTIVATION, OUTPUTS, Conv
+from patcher.net.settings import ACTIVATION, OUTPUTS, Activation, Conv
 from patcher.net.weights import Weight
 
 CONVOLUTIONS = "Convolution", "ConvolutionDepthWise"  # those that have an int8 form
 _GIVES_INT8 = 100
 _LEVELLED = "_levelled"
-_NONE, _RELU, _LEAKY_RELU = range(3)  # activations
 _INPUT_SCALE = 3  # among the weights
 
 
@@ -46,7 +45,11 @@ def is_foldable(writer: Layer) -> bool:
     has_own_scales = writer.kind == "Convolution" or writer.setting(
         Conv.GROUPS, 1
     ) == writer.setting(OUTPUTS)
-    return has_own_scales and writer.setting(ACTIVATION) in (_NONE, _RELU, _LEAKY_RELU)
+    return has_own_scales and writer.setting(ACTIVATION) in (
+        Activation.NONE,
+        Activation.RELU,
+        Activation.LEAKY_RELU,
+    )
 
 
 def _with_levellers_folded(net: Net) -> Net:
@@ -60,7 +63,7 @@ def _with_levellers_folded(net: Net) -> Net:
         if not (is_int8(layer) and is_foldable(layer) and after.name.endswith(_LEVELLED)):
             return [layer]
         factors, _, _, middle = (weight.values for weight in after.weights)
-        if middle.any() and layer.setting(ACTIVATION) == _LEAKY_RELU:
+        if middle.any() and layer.setting(ACTIVATION) == Activation.LEAKY_RELU:
             return [layer]
         folded.add(after.name)
         whole, bias, scales, *rest = layer.weights
@@ -69,7 +72,7 @@ def _with_levellers_folded(net: Net) -> Net:
             Weight.of(bias.values * factors + middle),
             Weight.of(scales.values / np.abs(factors)),
         )
-        settings = {ACTIVATION: _NONE} if middle.any() else {}
+        settings = {ACTIVATION: Activation.NONE} if middle.any() else {}
         return [layer.with_settings(settings, outputs=after.outputs, weights=(*weights, *rest))]
 
     return net.rewritten(change)

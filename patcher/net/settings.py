@@ -18,6 +18,12 @@ class Conv(IntEnum):
     MORE_ROWS_IF_TRANSPOSED, DYNAMIC_WEIGHTS_IF_TRANSPOSED = 19, 28
 
 
+class Activation(IntEnum):
+    """Values of the setting `ACTIVATION`."""
+
+    NONE, RELU, LEAKY_RELU = range(3)
+
+
 class Gemm(IntEnum):
     ALPHA, BETA, TRANSPOSES_A, TRANSPOSES_B, HAS_A, HAS_B, HAS_C, M, N, K, C_FORM = range(11)
     OUTPUT_HAS_CHANNELS, TRANSPOSES_OUTPUT = 11, 14

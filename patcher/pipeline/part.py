@@ -34,11 +34,7 @@ from patcher.net.shortcuts import without_landmarks
 from patcher.net.signals import convolve_signals_as_rows
 from patcher.net.survey import shapes_in
 from patcher.pipeline.proving import require_right_graph
-from patcher.precision.choosing import (
-    as_glue,
-    choose_precision,
-    without_winograd_if_better,
-)
+from patcher.precision.choosing import as_glue, choose_precision, without_winograd_if_better
 from patcher.precision.quantize.goals import quantization_of
 from patcher.precision.quantize.preparing import ready_to_quantize
 from patcher.precision.summary import is_costly

@@ -126,10 +126,10 @@ def _fewest_in_fp32(
 def with_more_winograd(choice: Choice, wanted: Matches, workspace: Workspace) -> Choice:
     """Only for layers that stay in fp32. In fp16, the form would have five times the error."""
     graph, kept = choice.graph, choice.graph.precision.in_fp32
-    if not (long := [x for x in graph.net if x.name in kept and has_long_kernel(graph.net, x)]):
+    long = (x for x in graph.net if x.name in kept and has_long_kernel(graph.net, x))
+    if not (forms := {x.name: form for x in long if (form := folded(x, choice.shapes))}):
         return choice
     step("Trying long convolutions in Winograd's form")
-    forms = {x.name: folded(x, choice.shapes) for x in long}
     precision = graph.precision.keeping({x.name: kept[n] for n in forms for x in forms[n]})
     faster = Graph(graph.net.rewritten(lambda x: forms.get(x.name, [x])), precision, graph.ports)
     files = (faster := faster.written(workspace.folder)).alone(workspace.folder)
