@@ -1,6 +1,6 @@
 """The graph that every pass after pnnx takes and returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -73,6 +73,22 @@ class Net:
     def rewritten(self, change: Callable[[Layer], Iterable[Layer]]) -> "Net":
         """With each layer replaced by those that `change` gives for it."""
         return Net(tuple(new for layer in self for new in change(layer)))
+
+    def without(self, names: Container[str]) -> "Net":
+        """Their readers get their inputs instead. Splits that then follow each other become one."""
+        layers, sources, splits = dict[str, Layer](), dict[str, str](), dict[str, str]()
+        for layer in self:
+            name, inputs = layer.name, tuple(sources.get(blob, blob) for blob in layer.inputs)
+            if name in names:
+                sources[layer.outputs[0]] = inputs[0]
+            elif layer.kind == "Split" and inputs != layer.inputs and inputs[0] in splits:
+                first = layers[name := splits[inputs[0]]]
+                others = (blob for blob in first.outputs if blob != inputs[0])
+                layers[name] = replace(first, outputs=(*others, *layer.outputs))
+            else:
+                layers[name] = replace(layer, inputs=inputs)
+            splits |= dict.fromkeys(layer.outputs if layer.kind == "Split" else (), name)
+        return Net(tuple(layers.values()))
 
     def with_origins(self, origins: Mapping[str, Origin]) -> "Net":
         return self.rewritten(lambda old: [replace(old, origin=origins.get(old.name, old.origin))])

@@ -34,7 +34,7 @@ class InnerProduct(IntEnum):
 
 
 class Embed(IntEnum):
-    HAS_BIAS, WEIGHT_COUNT = 2, 3
+    ROWS, HAS_BIAS, WEIGHT_COUNT = range(1, 4)
 
 
 class Recurrent(IntEnum):

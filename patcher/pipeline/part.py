@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ from patcher.targets.model_checks import check_and_write_onnx
 from patcher.targets.registry import Targets
 from patcher.tasks.plan import Converted, Part
 from patcher.toolchain import pnnx_runner
+from patcher.toolchain.converting import converting
 from patcher.toolchain.emit import blob_inputs, trace_program
 from patcher.toolchain.process import warm_up_ncnn
 from patcher.toolchain.shown_sizes import shown_blobs
@@ -61,7 +62,7 @@ class Built:
     """A part as pnnx's net. Its weights lie in `folder`, with all that pnnx wrote."""
 
     prepared: Prepared
-    saved: Any  # the trace that pnnx read
+    saved: Callable[[], Any]  # the trace
     route: Route
     net: Net
     landmarks: dict[str, str]
@@ -95,15 +96,14 @@ def through_pnnx(
         with_test_set(lowered)  # which raises
     step("Tracing")
     subject, program, folder = lowered.subject, lowered.program, new_folder(workspace.folder)
-    traced = trace_program(program, subject.examples[0])
+    traced = cache(partial(trace_program, program, example := subject.examples[0]))
+    saved = cache(lambda: as_saved(traced()))
     shown = shown_blobs(program, subject.examples[: 2 if subject.dynamic_axes else 1])
     hold_unvaried(program, shown, subject.examples)
-    pnnx_runner.save_for_pnnx(saved := as_saved(traced), program, folder)
-    route = Route(
-        subject, lowered.captured, program, trace=lambda: (traced, partial(blob_inputs, program))
-    )
-    running = pnnx_runner.running_pnnx(folder, shown, side_files, workspace.here.timeout)
-    with running as wait, pnnx_runner.sparing_a_core():
+    feed = partial(blob_inputs, program)
+    route = Route(subject, lowered.captured, program, trace=lambda: (traced(), feed))
+    running = converting(program, example, saved, shown, side_files, folder, workspace.here.timeout)
+    with running as wait:
         prepared = with_test_set(lowered)
         valid = valid_sizes(prepared.captured, program, prepared.tests.inputs)
         step("Running pnnx")

@@ -1,7 +1,7 @@
 """Makes a module of a lowered graph, and traces it: the one place where TorchScript is made."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,7 @@ from patcher.lowering.own_operators import (
 )
 from patcher.net.faults import SPARE_COLUMNS, STRIDED_DEPTHWISE, is_faulty_width
 from patcher.toolchain.false_fusions import would_be_fused_wrongly
+from patcher.toolchain.narrowing import is_replaced, narrowed
 from patcher.toolchain.size_reader import SizeReader
 from patcher.torch_private import assert_in_graph, stock_trace
 
@@ -42,14 +43,23 @@ _RESIZE_MODES = {
 class Emitted(nn.Module):
     """Takes one tensor for each blob `in0..`, and returns one for each of `out0..`."""
 
-    def __init__(self, program: Program, stand_ins: StandIns | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        stand_ins: StandIns | None = None,
+        narrow: Mapping[Node, Tensor] | None = None,
+    ) -> None:
+        """`narrow` has the calls that are to take other weights; see `narrowing.py`."""
         super().__init__()
-        self._program, self._stand_ins = program, stand_ins or {}
+        self._program, self._stand_ins, self._narrow = program, stand_ins or {}, narrow or {}
         self._claims: dict[Node, str] = program.graph.output_node().meta.get("asserted", {})
         self._nodes = ancestors(program.graph, [*program.inputs, *program.outputs, *self._claims])
         for node in self._nodes:
             if (value := constant_of(node)) is not None:
-                self.register_buffer(node.name, value.contiguous().detach())
+                is_needed = not is_replaced(node, self._narrow)
+                self.register_buffer(node.name, value.contiguous().detach() if is_needed else None)
+            elif node in self._narrow:
+                self.register_buffer(node.name, self._narrow[node])
             elif node.target is recurrent:
                 _, _, weights, *options = map_leaves(Node, constant_of, node.args)
                 self.add_module(node.name, recurrent_module(weights, *options))
@@ -66,6 +76,8 @@ class Emitted(nn.Module):
                 return getattr(self, node.name)
             if node.target is recurrent:
                 return _all_in_use(node, run_recurrent(getattr(self, node.name), *args[:2]))
+            if node in self._narrow:
+                args = narrowed(node, args, getattr(self, node.name))
             if stand_in := self._stand_ins.get(node.target):
                 return stand_in(*args, **kwargs)
             return _call(node, _with_slices_apart(node, args), kwargs, sizes)
@@ -118,9 +130,12 @@ def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ..
     return tuple(map(torch.atleast_1d, program.cast_inputs(tensors)))
 
 
-def trace_program(program: Program, example: Sequence[Tensor]) -> Any:
+def trace_program(
+    program: Program, example: Sequence[Tensor], narrow: Mapping[Node, Tensor] | None = None
+) -> Any:
     with torch.no_grad(), quiet_torchscript():
-        return stock_trace(Emitted(program), blob_inputs(program, example), check_trace=False)
+        module = Emitted(program, narrow=narrow)
+        return stock_trace(module, blob_inputs(program, example), check_trace=False)
 
 
 @contextmanager

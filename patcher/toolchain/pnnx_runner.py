@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,8 @@ import torch
 from torch import Tensor
 
 from patcher.errors import ExportError
-from patcher.graph.ir import Program, constant_of
 from patcher.lowering.blobs import MOST_BLOB_AXES
-from patcher.net.layers import read_layers
+from patcher.net.layers import Layer, read_layers
 from patcher.net.net import Net
 from patcher.report.findings import Finding
 from patcher.runtime.manifest import NO_BATCH_AXIS
@@ -25,7 +26,7 @@ from patcher.toolchain.files import require_space, save_trace
 from patcher.toolchain.process import started
 from patcher.toolchain.systems import relative
 
-TRACE = "model.pt"
+TRACE, NARROW_TRACE = "model.pt", "narrow.pt"
 NCNN_FILES = {"ncnnparam": ".ncnn.param", "ncnnbin": ".ncnn.bin", "ncnnpy": "_ncnn.py"}
 SIDE_FILES = {
     "pnnxparam": ".pnnx.param",
@@ -47,10 +48,14 @@ def input_shape(blobs: Sequence[Tensor]) -> str:
 
 @contextmanager
 def running_pnnx(
-    folder: Path, examples: Sequence[Sequence[Tensor]], side_files: Collection[str], timeout: float
+    folder: Path,
+    examples: Sequence[Sequence[Tensor]],
+    side_files: Collection[str],
+    timeout: float,
+    trace: str = TRACE,
 ) -> Iterator[Callable[[], Net]]:
     """Converts the trace in `folder`, in fp32. Yields a function that waits for the net."""
-    command = [pnnx.EXEC_PATH, TRACE, "fp16=0"]
+    command = [pnnx.EXEC_PATH, trace, "fp16=0", *(f"{x}={SCRATCH_NAMES[x]}" for x in NCNN_FILES)]
     keys = ("inputshape", "inputshape2")
     command += [f"{key}={input_shape(blobs)}" for key, blobs in zip(keys, examples, strict=False)]
     # One step writes the first two, and gives up on both if it cannot open either.
@@ -71,10 +76,10 @@ def sparing_a_core() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def save_for_pnnx(traced: Any, program: Program, folder: Path) -> None:
-    size = sum(x.nbytes for x in map(constant_of, program.live_nodes()) if x is not None)
-    require_space(folder, _COPIES_OF_WEIGHTS * size)
-    save_trace(traced, folder / TRACE, size)
+def save_for_pnnx(traced: Any, path: Path) -> None:
+    size = sum(x.nbytes for x in traced.state_dict().values())
+    require_space(path.parent, _COPIES_OF_WEIGHTS * size)
+    save_trace(traced, path, size)
 
 
 def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
@@ -92,7 +97,18 @@ def _read_net(folder: Path, log: str, inputs: Sequence[Tensor]) -> Net:
         message = "the weights that pnnx wrote do not fit its layers"
         raise ExportError([Finding("pnnx-crashed", message, why=str(error), log=log)]) from error
     _require_short_formulas(net)
-    return net
+    return _with_distinct_names(net)
+
+
+def _with_distinct_names(net: Net) -> Net:
+    """pnnx numbers its Splits from 0 twice, and the passes tell layers apart by name."""
+    seen = Counter[str]()
+
+    def renamed(layer: Layer) -> list[Layer]:
+        seen[name := layer.name] += 1
+        return [replace(layer, name=f"{name}.{seen[name]}") if seen[name] > 1 else layer]
+
+    return net.rewritten(renamed)
 
 
 def _require_short_formulas(net: Net) -> None:

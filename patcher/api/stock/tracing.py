@@ -29,6 +29,7 @@ from patcher.sources.source import Source
 from patcher.sources.subject import Subject
 from patcher.targets.registry import Targets
 from patcher.tasks.plan import Part
+from patcher.toolchain.converting import AS_TRACED
 from patcher.toolchain.emit import avoid_faults_in_trace, blob_inputs, trace_program
 from patcher.toolchain.pnnx_runner import input_shape
 from patcher.toolchain.shown_sizes import shown_blobs
@@ -122,7 +123,7 @@ def _proved_in_ncnn(
     journal: Journal,
     workspace: Workspace,
 ) -> Any:
-    built, here = through_pnnx(lowered, (), workspace, saved), workspace.here
+    built, here = through_pnnx(lowered, [AS_TRACED], workspace, saved), workspace.here
     journal.add(built.prepared.report)
     ports, tests = built.ports(built.valid), built.prepared.tests
     files = Files.of_net(built.net, ports, workspace.folder)
@@ -132,7 +133,7 @@ def _proved_in_ncnn(
     if failing_trial(simulated, prediction(tests, options.tolerances, here), workspace)[0]:
         journal.add([_SPOILT_BY_FP16])
     journal.stop_at_errors()
-    return built.saved
+    return built.saved()
 
 
 def _changed_inputs(ready: Lowered) -> list[Finding]:

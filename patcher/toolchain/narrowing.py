@@ -1,0 +1,162 @@
+"""Keeps large weights away from pnnx, which spends most of its time and memory on copying them.
+
+In the trace that pnnx gets, such a layer reads only two of its input channels. pnnx converts it as
+it would the whole layer, and the whole weights then take their place in the net.
+"""
+
+import operator
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from patcher.graph.exactness import families
+from patcher.graph.ir import Program, constant_of, family_of, type_of
+from patcher.graph.operators import named_arguments
+from patcher.graph.sizes import is_one
+from patcher.net.layers import Layer
+from patcher.net.net import Net
+from patcher.net.settings import OUTPUTS, Conv, Embed, Gemm, InnerProduct
+from patcher.net.weights import Slot, Weight
+
+aten = torch.ops.aten
+
+LEAST_ELEMENTS = 1 << 15
+# The first channel's weights, which keep all values small. The second's are a multiple that names
+# the call, and that lasts when pnnx scales both to fold a batch norm in.
+_SMALL, _FRACTION = 2.0**-16, 0.375
+_COUNTS = {
+    "Convolution": Conv.WEIGHT_COUNT,
+    "Convolution1D": Conv.WEIGHT_COUNT,
+    "InnerProduct": InnerProduct.WEIGHT_COUNT,
+    "Embed": Embed.WEIGHT_COUNT,
+}
+_PADS = families("pad constant_pad_nd")
+_AMONG_HEADS = families("reshape permute slice select split_with_sizes clone mul div")
+
+
+class Lost(Exception):
+    """pnnx made something else of a narrowed call."""
+
+
+def narrow_weights(program: Program) -> dict[Node, Tensor]:
+    """For each call that can do without its own."""
+    nodes = program.live_nodes()
+    projections = {x for node in nodes for x in _projections(node)}
+    calls = (x for x in nodes if x not in projections and _can_be_narrowed(x))
+    return {call: _narrow_weight(call, number) for number, call in enumerate(calls, 1)}
+
+
+def narrowed(call: Node, args: tuple, weight: Tensor) -> tuple:
+    """The arguments of the narrowed call. The clones keep pnnx from merging our layer away."""
+    if call.target is aten.embedding.default:
+        return weight, args[1].clamp(0, 1)
+    axis = args[0].ndim - 1 if call.target is aten.linear.default else 1
+    return args[0].clone()[(slice(None),) * axis + (slice(0, 2),)].clone(), weight, *args[2:]
+
+
+def widened(net: Net, calls: Mapping[Node, Tensor]) -> Net:
+    """The net that pnnx would have made with the whole weights."""
+    by_number, whole, cuts = dict(enumerate(calls, 1)), {}, set()
+    for layer in net:
+        if (found := _number_and_gains(layer)) and (call := by_number.pop(found[0], None)):
+            whole[layer.name] = _whole(layer, _weight_of(call), found[1])
+            if (cut := net.writers[layer.inputs[0]]).kind == "Split":
+                cut = net.writers[cut.inputs[0]]
+            if cut.kind != ("Clip" if layer.kind == "Embed" else "Crop"):
+                raise Lost
+            cuts.add(cut.name)
+    if by_number:
+        raise Lost
+    return net.rewritten(lambda x: [whole.get(x.name, x)]).without(cuts)
+
+
+def is_replaced(constant: Node, calls: Container[Node]) -> bool:
+    """Whether only these calls read it, and each as its weight."""
+    return all(x in calls and _argument(x, "weight") is constant for x in constant.users)
+
+
+def _argument(call: Node, name: str) -> Any:
+    return named_arguments(call.target, call.args, call.kwargs)[name]
+
+
+def _weight_of(call: Node) -> Any:
+    return constant_of(_argument(call, "weight"))
+
+
+def _axis_of(call: Node) -> int:
+    """Of the weight, with the input channels or a table's rows."""
+    return int(call.target is not aten.embedding.default)
+
+
+def _can_be_narrowed(call: Node) -> bool:
+    if call.target in (aten.conv1d.default, aten.conv2d.default):
+        # pnnx fuses a convolution with a padding or a global pooling before it.
+        source = _argument(call, "input")
+        is_padded = family_of(source) in _PADS or call.meta.get("spare_columns")
+        fits = not (is_padded or all(map(is_one, type_of(source).shape[2:])))
+        fits = fits and _argument(call, "groups") == 1
+    elif call.target is aten.linear.default:
+        fits = len(type_of(call).shape) <= 3  # or else pnnx puts a Reshape before it
+    else:
+        fits = call.target is aten.embedding.default
+    if not fits or (weight := _weight_of(call)) is None:
+        return False
+    return weight.numel() >= LEAST_ELEMENTS and weight.ndim > 1 and weight.shape[_axis_of(call)] > 2
+
+
+def _projections(node: Node) -> Iterator[Node]:
+    """The linear layers around an attention, if pnnx may fuse them into MultiHeadAttention."""
+    if family_of(node) is not aten.scaled_dot_product_attention:
+        return
+    sources = [_behind(_argument(node, name)) for name in ("query", "key", "value")]
+    if all(x.target is aten.linear.default for x in sources):
+        yield from sources
+        while node.users and (node := next(iter(node.users))).target is not aten.linear.default:
+            if family_of(node) not in _AMONG_HEADS:
+                return
+        yield node
+
+
+def _behind(node: Node) -> Node:
+    while family_of(node) in _AMONG_HEADS or node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _narrow_weight(call: Node, number: int) -> Tensor:
+    axis, whole = _axis_of(call), _weight_of(call)
+    first = torch.full(whole.narrow(axis, 0, 1).shape, _SMALL)
+    return torch.cat([first, first * (number + _FRACTION)], axis)
+
+
+def _number_and_gains(layer: Layer) -> tuple[int, np.ndarray] | None:
+    """Of a narrowed layer: its call's number, and the factor that pnnx gave each output channel."""
+    if not layer.weights or layer.kind not in ("Gemm", *_COUNTS):
+        return None
+    rows = (
+        1 if layer.kind == "Embed" else layer.setting(Gemm.N if layer.kind == "Gemm" else OUTPUTS)
+    )
+    if layer.weights[0].slot.count % (2 * rows):
+        return None
+    first, second = layer.weights[0].values.reshape(rows, 2, -1)[..., 0].T
+    with np.errstate(all="ignore"):
+        numbers = (second / first)[first != 0] - _FRACTION
+    if not numbers.size or not np.allclose(numbers, numbers[0].round(), 0, 0.01):
+        return None
+    return int(numbers[0].round()), first / np.float32(_SMALL)
+
+
+def _whole(layer: Layer, weight: Tensor, gains: np.ndarray) -> Layer:
+    values = weight.detach().contiguous().numpy().reshape(len(gains), -1)
+    values.flags.writeable = False  # they may be the model's own
+    load = values.ravel if (gains == 1).all() else lambda: (values * gains[:, None]).ravel()
+    settings: dict[int, int] = {Gemm.K: weight.shape[1]}
+    if layer.kind != "Gemm":
+        settings = {_COUNTS[layer.kind]: values.size}
+    settings |= {Embed.ROWS: len(weight)} if layer.kind == "Embed" else {}
+    weights = Weight(load, Slot(values.size, is_tagged=True)), *layer.weights[1:]
+    return layer.with_settings(settings, weights=weights)
