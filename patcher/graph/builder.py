@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -25,19 +26,13 @@ class GraphBuilder:
         self.graph = Graph() if graph is None else graph
         self.locate = locate
         self._constants: dict[Hashable, Node] = {}
-        self._weights: dict[int, tuple[Tensor, Hashable]] = {}  # each with its key, by its id
         self._keys_by_storage: defaultdict[int, list[Hashable]] = defaultdict(list)
 
     def input(self, name: str, tensor_type: TensorType) -> Node:
         return self._annotate(self.graph.placeholder(name), tensor_type)
 
     def constant(self, value: Tensor) -> Node:
-        # A loop meets the same weights again and again, and reading them is what takes time.
-        key = self._weights.get(id(value), (None, None))[1]
-        if key not in self._constants:
-            key = _identity(value)
-            self._weights |= {id(value): (value, key)} if type(value) is torch.nn.Parameter else {}
-        if key not in self._constants:
+        if (key := _identity(value)) not in self._constants:
             node = self.graph.create_node("get_attr", f"constant_{len(self.graph.nodes)}")
             node.meta["constant"] = value.detach()
             self._constants[key] = self._annotate(node, TensorType.of(value))
@@ -46,7 +41,6 @@ class GraphBuilder:
 
     def release(self, storage: int) -> None:
         """Gives the constants in `storage` memory of their own, before it is overwritten."""
-        self._weights.clear()
         for key in self._keys_by_storage.pop(storage, []):
             node = self._constants.pop(key)
             node.meta["constant"] = node.meta["constant"].clone()
@@ -67,6 +61,19 @@ class GraphBuilder:
         return node
 
 
+class _Bytes:
+    """As a key, it reads only a sample of them until it meets others with the same sample."""
+
+    def __init__(self, content: np.ndarray) -> None:
+        self._content, self._hash = content, hash(content[:: len(content) >> 8 | 1].tobytes())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: Any) -> bool:
+        return np.array_equal(self._content, other._content)
+
+
 def _identity(value: Tensor) -> Hashable:
     if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided:
         return id(value)
@@ -74,5 +81,5 @@ def _identity(value: Tensor) -> Hashable:
         flat = value.detach().resolve_conj().resolve_neg().flatten()
         if flat.stride() != (1,):
             flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
-        return value.shape, value.dtype, flat.view(torch.uint8).numpy().tobytes()
+        return value.shape, value.dtype, _Bytes(flat.view(torch.uint8).numpy())
     return value.shape, value.dtype, storage_key(value), value.storage_offset(), value.stride()

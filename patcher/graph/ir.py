@@ -4,7 +4,7 @@ It is a `torch.fx.Graph` of functional ATen calls. Each node has a type and an o
 constant carries its value, and a size that varies stands in the arguments as a `SymInt`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,10 +55,11 @@ def constant_of(node: Node) -> Tensor | None:
     return node.meta.get("constant")
 
 
-def ancestors(graph: Graph, wanted: Iterable[Node]) -> list[Node]:
+def ancestors(graph: Graph, wanted: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """With `wanted` themselves. Nothing is listed for the sake of a node that is `known`."""
     needed = set(wanted)
     for node in reversed(graph.nodes):
-        if node in needed:
+        if node in needed and node not in known:
             needed.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in needed]
 

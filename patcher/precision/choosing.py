@@ -58,6 +58,7 @@ class _Attempts:
     def __init__(self, net: Net, ports: Ports, program: Program, workspace: Workspace) -> None:
         self.net, self.program, self.workspace = net, program, workspace
         self._drafts = Drafts(ports, workspace.folder)
+        self._passed: list[tuple[Precision, Matches, float]] = []  # each with its error
 
     def files(self, precision: Precision, meeting: Matches | None = None) -> Files:
         net = precision.applied_to(self.net)
@@ -65,7 +66,15 @@ class _Attempts:
         return self._drafts.write(simulate_fp16(net) if is_simulated else net)
 
     def failing(self, precision: Precision, requirement: Matches) -> tuple[Trial | None, float]:
-        return failing_trial(self.files(precision, requirement), requirement, self.workspace)
+        """What has met a tolerance meets any larger one, without another run."""
+        for same, met, error in self._passed:
+            is_alike = met.tests is requirement.tests and met.device == requirement.device
+            if is_alike and met.tolerance <= requirement.tolerance and same == precision:
+                return None, error
+        files = self.files(precision, requirement)
+        trial, error = failing_trial(files, requirement, self.workspace)
+        self._passed += [] if trial else [(precision, requirement, error)]
+        return trial, error
 
 
 def choose_precision(

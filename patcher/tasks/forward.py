@@ -22,7 +22,6 @@ from patcher.sources.media import labels_of
 from patcher.sources.options import Options
 from patcher.sources.spec import Quantization
 from patcher.sources.subject import Subject
-from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Cases, Converted, Part, Plan
 from patcher.verify.proof import Workspace
 
@@ -49,6 +48,8 @@ class Forward(Plan):
         is_about_counts = all(map(_may_be_about_counts, errors))
         if not (self._may_cut and (is_about_counts or errors[0].code == "mismatch")):
             return None
+        from patcher.tasks.pipeline.plan import Pipelines  # which most exports do without
+
         is_guess = errors[0].message == GUESSED
         padded = Forward(self.subject, self.options, self.scratch, False) if is_guess else None
         with suppress(PatcherError):

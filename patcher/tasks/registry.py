@@ -1,23 +1,26 @@
 """The tasks, and the files that each writes."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 
 from patcher.bundle.destinations import CPP_FILES, ONNX, Destinations, plan_files
 from patcher.errors import UsageError
 from patcher.runtime.schedule import FORWARD, GENERATE
 from patcher.sources.options import PIPELINE, Options
-from patcher.tasks.forward import Forward
-from patcher.tasks.generate.plan import Generate
-from patcher.tasks.pipeline.plan import Pipelines
 from patcher.tasks.plan import Plan
 
-_TASKS: dict[str, type[Plan]] = {FORWARD: Forward, GENERATE: Generate, PIPELINE: Pipelines}
+# Each is imported when it is asked for, so that a plain export starts sooner.
+_TASKS = {
+    FORWARD: "patcher.tasks.forward:Forward",
+    GENERATE: "patcher.tasks.generate.plan:Generate",
+    PIPELINE: "patcher.tasks.pipeline.plan:Pipelines",
+}
 
 
 def task_named(name: str | None) -> type[Plan]:
     if (task := _TASKS.get(str(name or FORWARD))) is None:
         raise UsageError(f'task must be "{GENERATE}" or "{PIPELINE}", or left out, not {name!r}')
-    return task
+    return resolve_name(task)
 
 
 def destinations_for(

@@ -80,7 +80,7 @@ class GraphJudge:
         return self._known[key][1]
 
     def _shares(self, inputs: Sequence[Tensor], expected: Results) -> Shares:
-        found = self._once("shares", inputs, lambda: self._scales.shares(inputs)) or []
+        found = self._once("shares", inputs, lambda: self._scales.shares(inputs, expected)) or []
         by_place = dict(enumerate(found))
         return [
             shares if (shares := by_place.get(place)) is None or shares.shape == x.shape else None

@@ -15,7 +15,8 @@ from torch.fx import Node
 
 from patcher.graph.evaluate import computer, run_nodes
 from patcher.graph.exactness import CASTS, JOINS, MOVES, families, is_float
-from patcher.graph.ir import Program, ancestors, constant_of, family_of, leaves, map_leaves
+from patcher.graph.ir import Program, ancestors, constant_of, family_of, leaves, map_leaves, type_of
+from patcher.verify.compare import Results
 
 aten = torch.ops.aten
 
@@ -53,13 +54,13 @@ class Scales:
         self._uneven = {x for x, tail in tails.items() if any(map(self._is_uneven, tail))}
         self._nodes = set().union(*(tails[output] for output in self._uneven))
 
-    def shares(self, inputs: Sequence[Tensor]) -> list[np.ndarray | None]:
+    def shares(self, inputs: Sequence[Tensor], expected: Results) -> list[np.ndarray | None]:
         """For each output, its elements' scales as shares of its own. None if they are alike."""
-        plain = computer(self._program, inputs)
+        plain, known = computer(self._program, inputs), self._known(inputs, expected)
 
         def compute(node: Node, args: Any, kwargs: Any) -> _Scaled:
             values = map_leaves(_Scaled, lambda x: x.value, (args, kwargs))
-            value = plain(node, *values)
+            value = known[node] if node in known else plain(node, *values)
             if node not in self._nodes:
                 return _Scaled(value, value)
             if not _carries(node):
@@ -67,9 +68,20 @@ class Scales:
             scale = _carried(node, value, args, lambda *parts: plain(node, parts, values[1]))
             return _Scaled(value, scale)
 
-        pairs = run_nodes(ancestors(self._program.graph, self._uneven), compute)
+        pairs = run_nodes(ancestors(self._program.graph, self._uneven, known), compute)
         found = {node: _as_shares(result) for node, result in pairs if node in self._uneven}
         return [found.get(output) for output in self._program.outputs]
+
+    def _known(self, inputs: Sequence[Tensor], expected: Results) -> dict[Node, Tensor]:
+        """An output that has its own scale is the model's answer, so nothing before it need run."""
+        sizes = self._program.sizes
+        binding = sizes.bind([x.shape for x in inputs])
+        return {
+            node: torch.tensor(values)
+            for node, values in zip(self._program.outputs, expected, strict=False)
+            if node in self._nodes and not _carries(node) and values.size >= _ENOUGH
+            if values.shape == sizes.resolve(type_of(node).shape, binding)
+        }
 
     def _tail(self, output: Node) -> set[Node]:
         """The nodes that hand their scales on to `output`."""
