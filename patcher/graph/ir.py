@@ -55,6 +55,12 @@ def constant_of(node: Node) -> Tensor | None:
     return node.meta.get("constant")
 
 
+def dense_constant(node: Node) -> Tensor:
+    """The node keeps it, so that a transposed weight is copied once."""
+    node.meta["constant"] = node.meta["constant"].contiguous().detach()
+    return node.meta["constant"]
+
+
 def ancestors(graph: Graph, wanted: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """With `wanted` themselves. Nothing is listed for the sake of a node that is `known`."""
     needed = set(wanted)

@@ -12,7 +12,15 @@ from torch.fx import Node
 
 from patcher.errors import UsageError
 from patcher.graph.evaluate import StandIns, run_nodes
-from patcher.graph.ir import Program, ancestors, constant_of, leaves, map_leaves, type_of
+from patcher.graph.ir import (
+    Program,
+    ancestors,
+    constant_of,
+    dense_constant,
+    leaves,
+    map_leaves,
+    type_of,
+)
 from patcher.graph.marks import LANDMARKS, landmark
 from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import is_fixed
@@ -55,9 +63,9 @@ class Emitted(nn.Module):
         self._claims: dict[Node, str] = program.graph.output_node().meta.get("asserted", {})
         self._nodes = ancestors(program.graph, [*program.inputs, *program.outputs, *self._claims])
         for node in self._nodes:
-            if (value := constant_of(node)) is not None:
+            if constant_of(node) is not None:
                 is_needed = not is_replaced(node, self._narrow)
-                self.register_buffer(node.name, value.contiguous().detach() if is_needed else None)
+                self.register_buffer(node.name, dense_constant(node) if is_needed else None)
             elif node in self._narrow:
                 self.register_buffer(node.name, self._narrow[node])
             elif node.target is recurrent:

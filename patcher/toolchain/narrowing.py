@@ -4,8 +4,7 @@ In the trace that pnnx gets, such a layer reads only two of its input channels. 
 it would the whole layer, and the whole weights then take their place in the net.
 """
 
-import operator
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from patcher.graph.exactness import families
-from patcher.graph.ir import Program, constant_of, family_of, type_of
+from patcher.graph.ir import Program, constant_of, dense_constant, family_of, type_of
 from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import is_one
 from patcher.net.layers import Layer
@@ -35,7 +34,7 @@ _COUNTS = {
     "Embed": Embed.WEIGHT_COUNT,
 }
 _PADS = families("pad constant_pad_nd")
-_AMONG_HEADS = families("reshape permute slice select split_with_sizes clone mul div")
+_AMONG_HEADS = families("reshape permute slice select clone mul div")
 
 
 class Lost(Exception):
@@ -63,7 +62,7 @@ def widened(net: Net, calls: Mapping[Node, Tensor]) -> Net:
     by_number, whole, cuts = dict(enumerate(calls, 1)), {}, set()
     for layer in net:
         if (found := _number_and_gains(layer)) and (call := by_number.pop(found[0], None)):
-            whole[layer.name] = _whole(layer, _weight_of(call), found[1])
+            whole[layer.name] = _whole(layer, dense_constant(_argument(call, "weight")), found[1])
             if (cut := net.writers[layer.inputs[0]]).kind == "Split":
                 cut = net.writers[cut.inputs[0]]
             if cut.kind != ("Clip" if layer.kind == "Embed" else "Crop"):
@@ -99,31 +98,27 @@ def _can_be_narrowed(call: Node) -> bool:
         is_padded = family_of(source) in _PADS or call.meta.get("spare_columns")
         fits = not (is_padded or all(map(is_one, type_of(source).shape[2:])))
         fits = fits and _argument(call, "groups") == 1
-    elif call.target is aten.linear.default:
-        fits = len(type_of(call).shape) <= 3  # or else pnnx puts a Reshape before it
     else:
-        fits = call.target is aten.embedding.default
+        fits = call.target in (aten.linear.default, aten.embedding.default)
     if not fits or (weight := _weight_of(call)) is None:
         return False
     return weight.numel() >= LEAST_ELEMENTS and weight.ndim > 1 and weight.shape[_axis_of(call)] > 2
 
 
-def _projections(node: Node) -> Iterator[Node]:
+def _projections(node: Node) -> list[Node]:
     """The linear layers around an attention, if pnnx may fuse them into MultiHeadAttention."""
     if family_of(node) is not aten.scaled_dot_product_attention:
-        return
-    sources = [_behind(_argument(node, name)) for name in ("query", "key", "value")]
-    if all(x.target is aten.linear.default for x in sources):
-        yield from sources
-        while node.users and (node := next(iter(node.users))).target is not aten.linear.default:
-            if family_of(node) not in _AMONG_HEADS:
-                return
-        yield node
+        return []
+    sources = (_argument(node, name) for name in ("query", "key", "value"))
+    ends = [_past_heads(x, lambda x: x.all_input_nodes) for x in sources]
+    ends += [_past_heads(x, lambda x: [*x.users]) for x in node.users]
+    return ends if all(x.target is aten.linear.default for x in ends) else []
 
 
-def _behind(node: Node) -> Node:
-    while family_of(node) in _AMONG_HEADS or node.target is operator.getitem:
-        node = node.all_input_nodes[0]
+def _past_heads(node: Node, neighbours: Callable[[Node], list[Node]]) -> Node:
+    """The nearest call that does more than to arrange the heads, or to scale them."""
+    while family_of(node) in _AMONG_HEADS and len(node.all_input_nodes) == 1:
+        node = neighbours(node)[0]
     return node
 
 
@@ -151,7 +146,7 @@ def _number_and_gains(layer: Layer) -> tuple[int, np.ndarray] | None:
 
 
 def _whole(layer: Layer, weight: Tensor, gains: np.ndarray) -> Layer:
-    values = weight.detach().contiguous().numpy().reshape(len(gains), -1)
+    values = weight.numpy().reshape(len(gains), -1)
     values.flags.writeable = False  # they may be the model's own
     load = values.ravel if (gains == 1).all() else lambda: (values * gains[:, None]).ravel()
     settings: dict[int, int] = {Gemm.K: weight.shape[1]}
