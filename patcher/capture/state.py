@@ -128,7 +128,7 @@ class _WriteJournal(DispatchMode):
                 if region not in self._saved:
                     self._saved[region] = tensor.detach(), tensor.clone()
         result = op(*args, **kwargs)
-        if not isinstance(result, FakeTensor):
+        if not (op.is_view or isinstance(result, FakeTensor)):
             self._new_storages |= _storages(result) - _storages((args, kwargs))
         return result
 

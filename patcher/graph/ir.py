@@ -71,23 +71,22 @@ def ancestors(graph: Graph, wanted: Iterable[Node], known: Container[Node] = ())
 
 
 # torch's pytree does these two as well, at several times the cost on the hottest path.
+_NESTED = list, tuple, dict
 
 
 def leaves(arguments: Any) -> Iterator[Any]:
-    if isinstance(arguments, list | tuple):
-        for item in arguments:
-            yield from leaves(item)
-    elif isinstance(arguments, dict):
-        yield from leaves(list(arguments.values()))
-    else:
-        yield arguments
+    if not isinstance(arguments, _NESTED):
+        return iter((arguments,))
+    found: list[Any] = []
+    for item in arguments.values() if isinstance(arguments, dict) else arguments:
+        found += leaves(item) if isinstance(item, _NESTED) else (item,)
+    return iter(found)
 
 
 def map_leaves(kind: Any, function: Callable[[Any], Any], arguments: Any) -> Any:
-    if isinstance(arguments, list):
-        return [map_leaves(kind, function, item) for item in arguments]
-    if isinstance(arguments, tuple):
-        return tuple(map_leaves(kind, function, item) for item in arguments)
+    if not isinstance(arguments, _NESTED):
+        return function(arguments) if isinstance(arguments, kind) else arguments
     if isinstance(arguments, dict):
         return {key: map_leaves(kind, function, item) for key, item in arguments.items()}
-    return function(arguments) if isinstance(arguments, kind) else arguments
+    items = [map_leaves(kind, function, item) for item in arguments]
+    return items if isinstance(arguments, list) else tuple(items)

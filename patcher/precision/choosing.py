@@ -228,7 +228,8 @@ def _mended(
             variances,
             shapes_in(exact),
             (unmet.tolerance / error) ** 2,
-            lambda candidate: passes(candidate) and not attempts.failing(candidate, on_all)[0],
+            passes,
+            lambda candidate: not attempts.failing(candidate, on_all)[0],
             why,
         ):
             return found

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from itertools import dropwhile
 
 import numpy as np
 
@@ -50,9 +51,13 @@ def by_prediction(
     shapes: Shapes,
     allowed: float,
     passes: Passes,
+    passes_all: Passes,
     why: Reason,
 ) -> Precision | None:
-    """Keeps the layers that add the most variance for their cost. `allowed` is a share of it."""
+    """Keeps the layers that add the most variance for their cost. `allowed` is a share of it.
+
+    `passes` runs the hardest trial, and `passes_all` is left for the candidates that may be chosen.
+    """
 
     def cost(layer: Layer) -> int:
         return 1 + multiply_adds(layer, shapes) + _CASTS * math.prod(shapes[layer.outputs[0]])
@@ -67,12 +72,14 @@ def by_prediction(
         kept = free[np.searchsorted(left, share * left[-1], "right") :]
         return precision.keeping({layer.name: why for layer in kept})
 
-    shares = (min(_HOPE * allowed, 1 / 2) / 2**halvings for halvings in range(_MOST_HALVINGS))
-    if not (share := next((x for x in shares if passes(leaving(x))), 0)):
+    shares = [min(_HOPE * allowed, 1 / 2) / 2**halvings for halvings in range(_MOST_HALVINGS)]
+    safer = [*dropwhile(lambda x: not passes(x), map(leaving, shares))]
+    if not safer:
         return None
-    enough, bolder = leaving(share), leaving(share * math.sqrt(2))
-    gain = bolder.fp16_share(net, shapes) - enough.fp16_share(net, shapes)
-    return bolder if gain > _WORTH_A_RUN and passes(bolder) else enough
+    bolder = leaving(shares[-len(safer)] * math.sqrt(2))
+    gain = bolder.fp16_share(net, shapes) - safer[0].fp16_share(net, shapes)
+    candidates = [bolder, *safer] if gain > _WORTH_A_RUN else safer
+    return next((x for x in candidates if passes(x) and passes_all(x)), None)
 
 
 def fewest_in_fp32(

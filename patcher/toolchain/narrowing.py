@@ -18,7 +18,7 @@ from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import is_one
 from patcher.net.layers import Layer
 from patcher.net.net import Net
-from patcher.net.settings import OUTPUTS, Conv, Embed, Gemm, InnerProduct
+from patcher.net.settings import OUTPUTS, Clip, Conv, Crop, Embed, Gemm, InnerProduct
 from patcher.net.weights import Slot, Weight
 
 aten = torch.ops.aten
@@ -34,6 +34,7 @@ _COUNTS = {
     "Embed": Embed.WEIGHT_COUNT,
 }
 _PADS = families("pad constant_pad_nd")
+_SLICES = families("slice select")
 _AMONG_HEADS = families("reshape permute slice select clone mul div")
 
 
@@ -50,11 +51,15 @@ def narrow_weights(program: Program) -> dict[Node, Tensor]:
 
 
 def narrowed(call: Node, args: tuple, weight: Tensor) -> tuple:
-    """The arguments of the narrowed call. The clones keep pnnx from merging our layer away."""
+    """The arguments of the narrowed call."""
     if call.target is aten.embedding.default:
         return weight, args[1].clamp(0, 1)
     axis = args[0].ndim - 1 if call.target is aten.linear.default else 1
-    return args[0].clone()[(slice(None),) * axis + (slice(0, 2),)].clone(), weight, *args[2:]
+    # pnnx would merge our slice with one beside it. It drops the clone only later.
+    source = _argument(call, "input")
+    is_sliced = any(family_of(x) in _SLICES for x in (source, *source.users))
+    x = args[0].clone() if is_sliced else args[0]
+    return aten.slice.Tensor(x, axis, 0, 2), weight, *args[2:]
 
 
 def widened(net: Net, calls: Mapping[Node, Tensor]) -> Net:
@@ -65,7 +70,7 @@ def widened(net: Net, calls: Mapping[Node, Tensor]) -> Net:
             whole[layer.name] = _whole(layer, dense_constant(_argument(call, "weight")), found[1])
             if (cut := net.writers[layer.inputs[0]]).kind == "Split":
                 cut = net.writers[cut.inputs[0]]
-            if cut.kind != ("Clip" if layer.kind == "Embed" else "Crop"):
+            if not _only_narrows(cut):
                 raise Lost
             cuts.add(cut.name)
     if by_number:
@@ -143,6 +148,13 @@ def _number_and_gains(layer: Layer) -> tuple[int, np.ndarray] | None:
     if not numbers.size or not np.allclose(numbers, numbers[0].round(), 0, 0.01):
         return None
     return int(numbers[0].round()), first / np.float32(_SMALL)
+
+
+def _only_narrows(layer: Layer) -> bool:
+    if layer.kind == "Clip":
+        return [float(layer.settings.get(x, "nan")) for x in Clip] == [0, 1]
+    ends = [layer.settings.get(x) for x in (Crop.STARTS, Crop.ENDS)]
+    return layer.kind == "Crop" and ends == ["1,0", "1,2"]
 
 
 def _whole(layer: Layer, weight: Tensor, gains: np.ndarray) -> Layer:

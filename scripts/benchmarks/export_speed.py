@@ -37,8 +37,10 @@ def llama(layers: int, width: int) -> tuple[Any, Any]:
 def measure(name: str, route: str) -> None:
     """In a process of its own. Loading the model is not counted, and importing the tool is."""
     import psutil
+    import torch
     from score import export_with_pnnx
 
+    torch.manual_seed(0)
     if name.startswith("llama"):
         model, inputs = llama(*map(int, name.split("-")[1:]))
     else:
