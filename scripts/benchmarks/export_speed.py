@@ -16,7 +16,7 @@ from measuring import in_child, median_seconds, print_table
 
 MODELS = ("resnet18", "dinov2_small", "all_minilm_l6_v2", "distilgpt2")
 ROUTES = ("stock", "export", "check")
-ROUNDS = 2
+ROUNDS = 3
 # The steps in which the model itself, TorchScript, pnnx or ncnn is at work.
 NOT_OURS = (
     "Running the model", "Running the model on other inputs", "Tracing", "Running pnnx",
