@@ -115,5 +115,5 @@ def write_net(net: Net, ports: Ports, folder: Path, over: Net | None = None) -> 
     param, weights = folder / "model.ncnn.param", folder / "model.ncnn.bin"
     net.write(param, weights, over)
     narrow = (x for x in net if x.kind == "Gemm" and x.setting(QUANTIZED) == FOUR_BITS)
-    widened = [[net.offsets_of(x)[0], x.setting(Gemm.N), x.setting(Gemm.K)] for x in narrow]
+    widened = [[net.offsets[x.name][0], x.setting(Gemm.N), x.setting(Gemm.K)] for x in narrow]
     return replace(ports, param=str(param), bin=str(weights), widened=widened or None)

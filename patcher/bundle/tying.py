@@ -65,7 +65,7 @@ def _table(embed: Layer, keeper: str, holder: Graph) -> Table:
     layers, width = {layer.name: layer for layer in stored}, embed.setting(OUTPUTS)
 
     def offset(place: Place) -> int:
-        return stored.offsets_of(layers[place[0]])[place[1]]
+        return stored.offsets[place[0]][place[1]]
 
     matrix = layers[keeper].weights[0]
     shape = matrix.slot.count // width, width

@@ -19,7 +19,14 @@ from patcher.graph.layouts import remembered
 from patcher.graph.operators import named_arguments, per_axis
 from patcher.graph.sizes import Sizes, example_of, expression_of, is_fixed, is_one, same_sizes
 from patcher.graph.types import SYMBOLIC, TensorType
-from patcher.torch_private import OpOverload, fake_view, fake_with_layout, schema, storage_key
+from patcher.torch_private import (
+    OpOverload,
+    fake_view,
+    fake_with_layout,
+    is_plain_fake,
+    schema,
+    storage_key,
+)
 
 aten = torch.ops.aten
 
@@ -46,7 +53,17 @@ def infer(sizes: Sizes, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     )
     if is_dynamic_view and (result := _VIEWS[op](sizes, op, *args)) is not None:
         return result
+    if op in _VIEWS and not is_dynamic_view and not kwargs and is_plain_fake(args[0]):
+        return remembered(lambda: _fixed_view(op, *args), op, args, kwargs)
     return remembered(lambda: sizes.run_on_fakes(op, args, kwargs), op, args, kwargs)
+
+
+def _fixed_view(op: OpOverload, x: Tensor, *how: Any) -> Tensor:
+    """On a meta tensor, PyTorch works it out in C++."""
+    result = op(sample := _sample(x), *map_leaves(SYMBOLIC, example_of, how))
+    is_view = storage_key(result) == storage_key(sample)
+    layout = result.shape, result.stride(), int(x.storage_offset()) * is_view
+    return x if result is sample else fake_with_layout(x, is_view, x.dtype, *layout)
 
 
 def _laid_out_as_the_example(

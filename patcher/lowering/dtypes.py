@@ -33,7 +33,8 @@ def make_float(program: Program, rewrite: Callable[[Program, Handlers], Program]
             return NotImplemented
         return take_along(table, 0, ids)
 
-    if any(node.target is aten.embedding.default for node in program.graph.nodes):
+    lookups = program.graph.find_nodes(op="call_function", target=aten.embedding.default)
+    if any(_source(x.all_input_nodes[1]).name not in id_inputs for x in lookups):
         program = rewrite(program, {Kind.EMBEDDING: embedding})
     for node in program.live_nodes():
         if node.target is relabel:

@@ -65,10 +65,13 @@ class Net:
     def readers_of(self, layer: Layer) -> list[Layer]:
         return [self._readers[blob] for blob in layer.outputs if blob in self._readers]
 
-    def offsets_of(self, layer: Layer) -> list[int]:
-        """Where in the .bin the values of each of its weights start."""
-        placed = self._placed_weights()
-        return [start + weight.tag_bytes for owner, weight, start in placed if owner is layer]
+    @cached_property
+    def offsets(self) -> dict[str, list[int]]:
+        """By layer, where in the .bin the values of each of its weights start."""
+        found: dict[str, list[int]] = {}
+        for layer, weight, start in self._placed_weights():
+            found.setdefault(layer.name, []).append(start + weight.tag_bytes)
+        return found
 
     def rewritten(self, change: Callable[[Layer], Iterable[Layer]]) -> "Net":
         """With each layer replaced by those that `change` gives for it."""

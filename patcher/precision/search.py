@@ -78,8 +78,8 @@ def by_prediction(
         return None
     bolder = leaving(shares[-len(safer)] * math.sqrt(2))
     gain = bolder.fp16_share(net, shapes) - safer[0].fp16_share(net, shapes)
-    candidates = [bolder, *safer] if gain > _WORTH_A_RUN else safer
-    return next((x for x in candidates if passes(x) and passes_all(x)), None)
+    candidates = [bolder, *safer] if gain > _WORTH_A_RUN and passes(bolder) else safer
+    return next(filter(passes_all, candidates), None)
 
 
 def fewest_in_fp32(

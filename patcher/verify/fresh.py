@@ -111,7 +111,7 @@ def with_steps(x: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def _is_whole(values: np.ndarray) -> bool:
-    return bool(np.isfinite(values).all() and np.ptp(values) and (values % 1 == 0).all())
+    return bool(np.isfinite(values).all() and np.ptp(values) and (values == values.round()).all())
 
 
 def _is_rising(values: np.ndarray) -> bool:
