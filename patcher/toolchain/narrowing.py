@@ -4,7 +4,7 @@ In the trace that pnnx gets, such a layer reads only two of its input channels. 
 it would the whole layer, and the whole weights then take their place in the net.
 """
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from patcher.graph.operators import named_arguments
 from patcher.graph.sizes import is_one
 from patcher.net.layers import Layer
 from patcher.net.net import Net
-from patcher.net.settings import OUTPUTS, Clip, Conv, Crop, Embed, Gemm, InnerProduct
+from patcher.net.settings import OUTPUTS, Clip, Conv, Crop, Embed, Gemm, InnerProduct, Shape
 from patcher.net.weights import Slot, Weight
 
 aten = torch.ops.aten
@@ -33,6 +33,7 @@ _COUNTS = {
     "InnerProduct": InnerProduct.WEIGHT_COUNT,
     "Embed": Embed.WEIGHT_COUNT,
 }
+_INTO_ROWS = {Shape.FORMULA: '"0w,-1"'}  # a Reshape that pnnx may add, which fits any width
 _PADS = families("pad constant_pad_nd")
 _SLICES = families("slice select")
 _AMONG_HEADS = families("reshape permute slice select clone mul div")
@@ -62,19 +63,21 @@ def narrowed(call: Node, args: tuple, weight: Tensor) -> tuple:
     return aten.slice.Tensor(x, axis, 0, 2), weight, *args[2:]
 
 
-def widened(net: Net, calls: Mapping[Node, Tensor]) -> Net:
+def widened(net: Net, calls: Iterable[Node]) -> Net:
     """The net that pnnx would have made with the whole weights."""
+    found = [(*marks, layer) for layer in net if (marks := _number_and_gains(layer))]
     by_number, whole, cuts = dict(enumerate(calls, 1)), {}, set()
-    for layer in net:
-        if (found := _number_and_gains(layer)) and (call := by_number.pop(found[0], None)):
-            whole[layer.name] = _whole(layer, dense_constant(_argument(call, "weight")), found[1])
-            if (cut := net.writers[layer.inputs[0]]).kind == "Split":
-                cut = net.writers[cut.inputs[0]]
-            if not _only_narrows(cut):
-                raise Lost
-            cuts.add(cut.name)
-    if by_number:
+    if sorted(number for number, *_ in found) != [*by_number]:
         raise Lost
+    for number, gains, layer in found:
+        weight = dense_constant(_argument(by_number[number], "weight"))
+        whole[layer.name] = _whole(layer, weight, gains)
+        cut = net.writers[layer.inputs[0]]
+        while cut.kind == "Split" or cut.settings == _INTO_ROWS:
+            cut = net.writers[cut.inputs[0]]
+        if not _only_narrows(cut):
+            raise Lost
+        cuts.add(cut.name)
     return net.rewritten(lambda x: [whole.get(x.name, x)]).without(cuts)
 
 
@@ -122,7 +125,7 @@ def _projections(node: Node) -> list[Node]:
 
 def _past_heads(node: Node, neighbours: Callable[[Node], list[Node]]) -> Node:
     """The nearest call that does more than to arrange the heads, or to scale them."""
-    while family_of(node) in _AMONG_HEADS and len(node.all_input_nodes) == 1:
+    while family_of(node) in _AMONG_HEADS and len(node.all_input_nodes) == 1 and node.users:
         node = neighbours(node)[0]
     return node
 
@@ -137,10 +140,9 @@ def _number_and_gains(layer: Layer) -> tuple[int, np.ndarray] | None:
     """Of a narrowed layer: its call's number, and the factor that pnnx gave each output channel."""
     if not layer.weights or layer.kind not in ("Gemm", *_COUNTS):
         return None
-    rows = (
-        1 if layer.kind == "Embed" else layer.setting(Gemm.N if layer.kind == "Gemm" else OUTPUTS)
-    )
-    if layer.weights[0].slot.count % (2 * rows):
+    outputs = layer.setting(Gemm.N if layer.kind == "Gemm" else OUTPUTS)
+    rows = 1 if layer.kind == "Embed" else outputs
+    if not rows or layer.weights[0].slot.count % (2 * rows):
         return None
     first, second = layer.weights[0].values.reshape(rows, 2, -1)[..., 0].T
     with np.errstate(all="ignore"):

@@ -49,6 +49,7 @@ class Texts(nn.Module):
 
 CASES = {
     "pictures": (Pictures, lambda n: torch.randn(1, 64, n, n)),
+    "rows": (lambda: nn.Linear(256, 256), lambda n: torch.randn(1, n, 256)),
     "texts": (Texts, lambda n: torch.randint(200, (1, n))),
 }
 
