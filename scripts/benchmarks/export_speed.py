@@ -18,10 +18,9 @@ MODELS = ("resnet18", "dinov2_small", "all_minilm_l6_v2", "distilgpt2")
 ROUTES = ("stock", "export", "check")
 ROUNDS = 3
 # The steps in which the model itself, TorchScript, pnnx or ncnn is at work.
-NOT_OURS = (
-    "Running the model", "Running the model on other inputs", "Tracing", "Running pnnx",
-    "Running in ncnn",
-)  # fmt: skip
+IN_PYTORCH = "Running the model", "Capturing the graph", "Running the model on other inputs"
+NOT_OURS = *IN_PYTORCH, "Tracing", "Running pnnx", "Running in ncnn"
+STARTING = "Starting"
 
 
 def llama(layers: int, width: int) -> tuple[Any, Any]:
@@ -63,13 +62,15 @@ def measure(name: str, route: str) -> None:
             run(inputs) if route == "export" else patcher.check(model, inputs)
         weights = sum(p.nbytes for p in model.parameters()) >> 20
         times = {"s": time.perf_counter() - start, "own s": time.process_time() - own_start}
-        for (name, begun), (_, ended) in pairwise([*steps, ("", start + times["s"])]):
+        for (name, begun), (_, ended) in pairwise(
+            [(STARTING, start), *steps, ("", start + times["s"])]
+        ):
             times[name] = times.get(name, 0) + ended - begun
         print(json.dumps({**times, "loaded": loaded, "weights": weights}))
 
 
 def pretrained_models() -> list[float]:
-    """The mean ratios of `export`, of `check`, and of the part of each that is not ours."""
+    """The mean ratios of `export` and `check`, of their parts that are not ours, and of imports."""
     rows, floors = [], []
     for name in MODELS:
         runs = [[in_child(__file__, name, route) for route in ROUTES] for _ in range(ROUNDS)]
@@ -78,7 +79,7 @@ def pretrained_models() -> list[float]:
         )
         theirs, our_memory = (max(run[place]["MiB"] for run in runs) for place in (0, 1))
         rows.append((name, stock, ours, ours / stock, check / stock, theirs, our_memory / theirs))
-        parts = [(1, NOT_OURS), (2, NOT_OURS[:2])]
+        parts = [(1, NOT_OURS), (2, IN_PYTORCH), (2, [STARTING])]
         floors.append([sum(runs[-1][n][x] for x in names) / runs[-1][0]["s"] for n, names in parts])
     means = [statistics.geometric_mean(row[place] for row in rows) for place in (3, 4)]
     headings = (

@@ -66,10 +66,10 @@ def fp16(folder: Path) -> Iterator[Row]:
 
 
 def conversion(folder: Path) -> Iterator[Row]:
-    export, check, export_floor, check_floor = export_speed.pretrained_models()
+    export, check, export_floor, check_floor, imports = export_speed.pretrained_models()
     limit = f"the model, the trace, pnnx and one run of ncnn take {export_floor:.2f}"
     yield at_most("`export` over tracing and stock pnnx", export, 1.0, limit)
-    limit = f"the model's own runs take {check_floor:.2f}"
+    limit = f"the runs in PyTorch take {check_floor:.2f}, and the imports {imports:.2f}"
     yield at_most("`check` over tracing and stock pnnx", check, 0.25, limit)
     yield at_most("Export time at ten times the depth", export_speed.depth(), 12.0)
 
