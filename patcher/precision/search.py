@@ -73,13 +73,14 @@ def by_prediction(
         return precision.keeping({layer.name: why for layer in kept})
 
     shares = [min(_HOPE * allowed, 1 / 2) / 2**halvings for halvings in range(_MOST_HALVINGS)]
-    safer = [*dropwhile(lambda x: not passes(x), map(leaving, shares))]
-    if not safer:
-        return None
-    bolder = leaving(shares[-len(safer)] * math.sqrt(2))
-    gain = bolder.fp16_share(net, shapes) - safer[0].fp16_share(net, shapes)
-    candidates = [bolder, *safer] if gain > _WORTH_A_RUN and passes(bolder) else safer
-    return next(filter(passes_all, candidates), None)
+    for share in dropwhile(lambda x: not passes(leaving(x)), shares):
+        enough, bolder = leaving(share), leaving(share * math.sqrt(2))
+        gain = bolder.fp16_share(net, shapes) - enough.fp16_share(net, shapes)
+        if gain > _WORTH_A_RUN and passes(bolder) and passes_all(bolder):
+            return bolder
+        if passes_all(enough):
+            return enough
+    return None
 
 
 def fewest_in_fp32(
