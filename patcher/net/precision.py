@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +32,10 @@ class Reason:
     is_unusual: bool = False  # the model has a value that fp16 cannot hold
     is_measured: bool = False  # a run failed without it
     rounds_weights: bool = False  # only its sums need fp32, so the file may still hold fp16
+    rounds_values: bool = False  # so may the blobs, which lets the layer stay on a GPU
+
+    def may_keep(self, layer: Layer) -> bool:
+        return is_product(layer) if self.rounds_values else layer.kind not in SOURCES
 
 
 Place = tuple[str, int]  # a layer, and one of its weights
@@ -65,6 +70,11 @@ class Precision:
     fp16_weights: bool
     in_fp32: Mapping[str, Reason] = field(default_factory=dict)  # by layer
     quantized: Mapping[str, Form] = field(default_factory=dict)
+    is_for_gpu: bool = False
+
+    @cached_property
+    def with_fp32_values(self) -> set[str]:
+        return {name for name, why in self.in_fp32.items() if not why.rounds_values}
 
     def keeping(self, layers: Mapping[str, Reason]) -> "Precision":
         added = {name: why for name, why in layers.items() if not self.keeps(name, why)}
@@ -72,8 +82,13 @@ class Precision:
 
     def keeps(self, layer: str, why: Reason) -> bool:
         """Whether the layer is already as exact as this reason asks."""
-        known = self.in_fp32.get(layer)
-        return known is not None and (why.rounds_weights or not known.rounds_weights)
+        if not (known := self.in_fp32.get(layer)):
+            return False
+        return known.rounds_weights + known.rounds_values <= why.rounds_weights + why.rounds_values
+
+    def candidates(self, net: Net, why: Reason) -> list[Layer]:
+        """The layers that this reason would make more exact."""
+        return [x for x in net if why.may_keep(x) and not self.keeps(x.name, why)]
 
     def may_quantize(self, layer: str) -> bool:
         """A layer that is in fp32 only for its sums may be: int8 sums are exact."""
@@ -86,9 +101,10 @@ class Precision:
 
     def applied_to(self, net: Net) -> Net:
         forms = {name: form.layers for name, form in self.quantized.items()}
-        parts = {x.name for name in forms.keys() & self.in_fp32.keys() for x in forms[name]}
-        net = floor_masks(net.rewritten(lambda x: forms.get(x.name, [x])), self.in_fp32)
-        masked = _with_feeders(net, _with_steps_between(net, parts.union(self.in_fp32)))
+        kept = self.with_fp32_values
+        parts = {x.name for name in forms.keys() & kept for x in forms[name]}
+        net = floor_masks(net.rewritten(lambda x: forms.get(x.name, [x])), kept)
+        masked = _with_feeders(net, _with_steps_between(net, parts | kept))
         rows = (form.rows for form in self.quantized.values() if form.rows)
         read_by_loader = {x.row_factors[0] for x in rows if x.row_factors}  # as float32
 
@@ -96,6 +112,8 @@ class Precision:
             is_feeder = layer.name in masked and layer.name not in self.in_fp32
             if self.stores_fp16(layer.name) and not (is_feeder or layer.name in read_by_loader):
                 layer = replace(layer, weights=tuple(w.in_fp16() for w in layer.weights))
+            if layer.name in self.in_fp32 and layer.name not in masked and not is_int8(layer):
+                return [with_mask(layer, FP32_SUMS | NO_WINOGRAD)]  # whose tiles would be rounded
             if layer.name not in masked or layer.kind == "Embed":  # which has only an fp32 form
                 return [layer]
             layer = with_mask(layer, FP32_ON_THE_CPU)

@@ -56,7 +56,7 @@ class Scalar(IntEnum):
 class Shape(IntEnum):
     """Of Reshape and MemoryData."""
 
-    W, H, C, FORMULA, D, BATCH_OUT, IS_RAW = 0, 1, 2, 6, 11, 13, 21
+    W, H, C, FORMULA, D, BATCH_IN, BATCH_OUT, IS_RAW = 0, 1, 2, 6, 11, 12, 13, 21
 
 
 class Crop(IntEnum):

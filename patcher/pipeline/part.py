@@ -42,6 +42,7 @@ from patcher.report.progress import step
 from patcher.runtime.manifest import Ports
 from patcher.sources.options import Options
 from patcher.sources.spec import CaptureOptions
+from patcher.targets.gpu_forms import with_gpu_forms
 from patcher.targets.model_checks import check_and_write_onnx
 from patcher.targets.registry import Targets
 from patcher.tasks.plan import Converted, Part
@@ -156,7 +157,9 @@ def _converted(
         if part.is_glue:
             choice = as_glue(net, ports, workspace)
         else:
-            choice = choose_precision(net, ports, ready, targets.devices, tolerances, workspace)
+            devices, for_gpu = targets.devices, targets.has_vulkan
+            net = with_gpu_forms(net, ports, tests, workspace) if for_gpu else net
+            choice = choose_precision(net, ports, ready, devices, tolerances, workspace, for_gpu)
         on_this_cpu = Matches.on(here, tests, tolerances)
         choice = without_winograd_if_better(choice, on_this_cpu, workspace)  # retry: it rounds more
         graph, files, shapes = choice.graph, choice.graph.alone(folder), choice.shapes

@@ -84,11 +84,13 @@ def choose_precision(
     devices: Sequence[Device],
     tolerances: Tolerances,
     workspace: Workspace,
+    is_for_gpu: bool,
     most_error: float | None = None,
 ) -> Choice:
     """Where no precision would pass, it leaves the failure for the proof to report."""
     attempts, tests = _Attempts(net, ports, prepared.program, workspace), prepared.tests
-    least = Precision(tolerances.fp16, _always_in_fp32(net, ports), forms_with_own_scales(net))
+    always = _always_in_fp32(net, ports)
+    least = Precision(tolerances.fp16, always, forms_with_own_scales(net), is_for_gpu)
     # A near-tie that goes the other way is no fault, but fp16 should not be what tips it.
     for each in replace(tests, floats_may_jump=False), tests:
         simulated = prediction(each, tolerances, workspace.here)
@@ -135,7 +137,8 @@ def _fewest_in_fp32(
 def with_more_winograd(choice: Choice, wanted: Matches, workspace: Workspace) -> Choice:
     """Only for layers that stay in fp32. In fp16, the form would have five times the error."""
     graph, kept = choice.graph, choice.graph.precision.in_fp32
-    long = (x for x in graph.net if x.name in kept and has_long_kernel(graph.net, x))
+    exact = (x for x in graph.net if x.name in graph.precision.with_fp32_values)
+    long = (x for x in exact if has_long_kernel(graph.net, x))
     if not (forms := {x.name: form for x in long if (form := folded(x, choice.shapes))}):
         return choice
     step("Trying long convolutions in Winograd's form")
@@ -218,6 +221,10 @@ def _mended(
     wider = precision.keeping(search.out_of_range(net, exact))
     if wider != precision and passes(wider):
         return wider
+    if precision.is_for_gpu:  # only there, since ARM has no fast convolution of this kind
+        text = f"in {name}, the error is too large unless it sums in fp32"
+        summing = Reason(text, is_measured=True, rounds_weights=True, rounds_values=True)
+        why = summing if passes(search.all_in_fp32(net, wider, summing)) else why
     if name == SIMULATION and unmet.tolerance < error < _NO_ROUNDING:
         step("Predicting the error of each layer")
         variances = error_variances(net, exact, attempts.program, trial.inputs)

@@ -7,7 +7,7 @@ from itertools import dropwhile
 
 import numpy as np
 
-from patcher.net.kinds import SOURCES, Shapes, is_product, multiply_adds, value_inputs
+from patcher.net.kinds import Shapes, is_product, multiply_adds, value_inputs
 from patcher.net.layers import Layer
 from patcher.net.limits import LARGEST
 from patcher.net.net import Net
@@ -41,7 +41,7 @@ def out_of_range(net: Net, survey: Survey) -> dict[str, Reason]:
 
 
 def all_in_fp32(net: Net, precision: Precision, why: Reason) -> Precision:
-    return precision.keeping({layer.name: why for layer in net if layer.kind not in SOURCES})
+    return precision.keeping({layer.name: why for layer in precision.candidates(net, why)})
 
 
 def by_prediction(
@@ -62,8 +62,7 @@ def by_prediction(
     def cost(layer: Layer) -> int:
         return 1 + multiply_adds(layer, shapes) + _CASTS * math.prod(shapes[layer.outputs[0]])
 
-    free = [x for x in net if not precision.keeps(x.name, why) and x.kind not in SOURCES]
-    free.sort(key=lambda layer: variances[layer.name] / cost(layer))
+    free = sorted(precision.candidates(net, why), key=lambda x: variances[x.name] / cost(x))
     left = np.cumsum([variances[layer.name] for layer in free])
     if not left.any():
         return None
@@ -91,7 +90,7 @@ def fewest_in_fp32(
     Products are settled first, with all else in fp32, since they are what fp16 makes fast.
     """
     blame, shapes = _blame(net, exact, rounded), shapes_in(exact)
-    free = [x for x in net if not precision.keeps(x.name, why) and x.kind not in SOURCES]
+    free = precision.candidates(net, why)
     costly = [layer for layer in free if is_product(layer) or layer.kind == "Embed"]
     cheap = [layer for layer in free if not is_product(layer) and layer.kind != "Embed"]
     costly.sort(key=lambda layer: -blame[layer.name] / math.sqrt(1 + multiply_adds(layer, shapes)))

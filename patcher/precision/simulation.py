@@ -1,7 +1,9 @@
 """The pass that makes a net round as it will on a phone, so that any CPU can predict its error."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from patcher.net.kinds import (
 )
 from patcher.net.layers import Layer
 from patcher.net.net import Net, Step, chain, fed_through
-from patcher.net.precision import FP32_SUMS, may_use_fp16
+from patcher.net.precision import FP32_SUMS, may_use_fp16, with_mask
 from patcher.net.settings import ELTWISE_FACTORS, FEATURE_MASK, OPERATION, OUTPUTS, Cast, Scalar
 from patcher.precision.winograd import may_use_winograd
 
@@ -33,7 +35,7 @@ def simulate_fp16(net: Net) -> Net:
     """Every blob keeps its name. Those that fp16 layers read or write are rounded."""
     # The softmax magnifies the error of a large score, so attention rounds at each of its steps.
     for expand in (split_attention, spell_out_scores):
-        net = net.rewritten(lambda x, expand=expand: expand(x) if may_use_fp16(x) else [x])  # type: ignore[misc]
+        net = net.rewritten(partial(_expanded, expand))
     unmixed = _unmixed(net)
 
     def change(layer: Layer) -> list[Layer]:
@@ -49,6 +51,11 @@ def simulate_fp16(net: Net) -> Net:
         return [*before, replace(_with_rounded_constants(layer), outputs=(*raw.values(),)), *after]
 
     return net.rewritten(change)
+
+
+def _expanded(expand: Callable[[Layer], list[Layer]], layer: Layer) -> list[Layer]:
+    parts, mask = expand(layer) if may_use_fp16(layer) else [layer], layer.setting(FEATURE_MASK)
+    return [with_mask(part, mask) for part in parts] if mask else parts
 
 
 def _with_rounded_constants(layer: Layer) -> Layer:

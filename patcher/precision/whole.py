@@ -67,8 +67,12 @@ def precise_to_the_end(
     def _within(choice: Choice, part: Prepared, error: float) -> Choice:
         if not error:
             return choice
-        graph = choice.graph
-        new = choose_precision(graph.net, graph.ports, part, [], tolerances, workspace, error)
+        net, ports, for_gpu = (
+            choice.graph.net,
+            choice.graph.ports,
+            choice.graph.precision.is_for_gpu,
+        )
+        new = choose_precision(net, ports, part, [], tolerances, workspace, for_gpu, error)
         return replace(choice, graph=new.graph)
 
     def _in_fp32(choice: Choice, why: Reason) -> Choice:

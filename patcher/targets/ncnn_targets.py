@@ -8,7 +8,7 @@ from typing import ClassVar
 from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
 from patcher.devices.emulator import SETUP_COMMAND
-from patcher.devices.remote import remote_devices
+from patcher.devices.remote import VULKAN, remote_devices
 from patcher.devices.vulkan import vulkan_devices
 from patcher.report.findings import Finding
 from patcher.report.summary import Report, TargetResult
@@ -42,12 +42,16 @@ class Arm(NcnnTarget):
 
 
 class Remote(NcnnTarget):
+    @property
+    def is_vulkan(self) -> bool:
+        return self.name.endswith(VULKAN)
+
     def find_devices(self, sessions: ExitStack) -> list[Device]:
         return remote_devices(self.name, self.here, sessions)
 
 
 class Vulkan(NcnnTarget):
-    lack = "there is no Vulkan device here"
+    lack, is_vulkan = "there is no Vulkan device here", True
 
     def find_devices(self, sessions: ExitStack) -> list[Device]:
         return vulkan_devices(self.here)

@@ -40,6 +40,10 @@ class Targets:
     def devices(self) -> list[Device]:
         return [device for target in self.each for device in target.devices]
 
+    @property
+    def has_vulkan(self) -> bool:
+        return any(target.is_vulkan for target in self.each)
+
     def repeats(self, asked: int | None) -> int:
         return max((target.repeat for target in self.each), default=0) if asked is None else asked
 

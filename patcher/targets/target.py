@@ -40,6 +40,11 @@ class Target:
         self.tolerances, self.here = tolerances, here
         self.devices: Sequence[Device] = ()  # the precision is chosen for these, and proved on them
 
+    @property
+    def is_vulkan(self) -> bool:
+        """If so, the files get forms that stay on a GPU, whether or not there is one here."""
+        return False
+
     def connect(self, sessions: ExitStack) -> None:
         """Finds the devices, which can be used until `sessions` is closed."""
 

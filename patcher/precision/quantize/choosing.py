@@ -173,7 +173,7 @@ def within_fp16(result: Quantized, trials: Sequence[Trial], workspace: Workspace
         for name, form in graph.precision.quantized.items()
         for layer in form.layers[:-1]
         for blob in layer.outputs
-        if layer.kind in ("BinaryOp", "Gemm") and name not in graph.precision.in_fp32
+        if layer.kind in ("BinaryOp", "Gemm") and name not in graph.precision.with_fp32_values
     }
     surveys = (workspace.here.survey(files, x.arrays, owners) for x in trials if owners)
     why = Reason("its quantised form has values that fp16 cannot hold", rounds_weights=True)
