@@ -19,6 +19,8 @@ from typer.testing import CliRunner
 
 import patcher
 from patcher.cli.main import app
+from patcher.devices.device import Device
+from patcher.devices.vulkan import vulkan_devices
 from patcher.lowering.rules import load_rules
 from patcher.plugins import MODULE_PATCHES, RULES, load_plugins
 
@@ -122,6 +124,14 @@ def ncnn_dir():
 @pytest.fixture(scope="session")
 def cpp(ncnn_dir):
     return Cpp(built_driver(ncnn_dir))
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """In fp32, with fp16 storage, and with fp16 arithmetic."""
+    if not (modes := vulkan_devices(Device(120))):
+        pytest.skip("there is no Vulkan device; Debian's mesa-vulkan-drivers has one for the CPU")
+    return modes
 
 
 @pytest.fixture

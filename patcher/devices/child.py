@@ -126,7 +126,7 @@ def _layer_seconds(engine: NcnnEngine, inputs: Values) -> dict[str, float]:
             for layer in layers:
                 start = time.perf_counter()
                 if shortcut := shortcuts.get(layer.outputs[0]):
-                    shortcut.take(extractor, engine.places)
+                    shortcut.take(engine.net, extractor, engine.places)
                 else:
                     extractor.extract(engine.places[layer.outputs[0]], 1)
                 runs[-1].append(time.perf_counter() - start)

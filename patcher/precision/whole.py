@@ -67,12 +67,9 @@ def precise_to_the_end(
     def _within(choice: Choice, part: Prepared, error: float) -> Choice:
         if not error:
             return choice
-        net, ports, for_gpu = (
-            choice.graph.net,
-            choice.graph.ports,
-            choice.graph.precision.is_for_gpu,
-        )
-        new = choose_precision(net, ports, part, [], tolerances, workspace, for_gpu, error)
+        old = choice.graph
+        for_gpu = old.precision.is_for_gpu
+        new = choose_precision(old.net, old.ports, part, [], tolerances, workspace, for_gpu, error)
         return replace(choice, graph=new.graph)
 
     def _in_fp32(choice: Choice, why: Reason) -> Choice:

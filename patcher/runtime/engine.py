@@ -132,7 +132,7 @@ class NcnnEngine:
         results: Values = {}
         with self.fed(inputs) as extractor:
             for shortcut in self.ports.shortcuts or ():
-                shortcut.take(extractor, self.places)
+                shortcut.take(self.net, extractor, self.places)
             for blob in self.ports.outputs:
                 status, mat = extractor.extract(self.places[blob.blob], int(bool(blob.is_opaque)))
                 if status or mat.empty():

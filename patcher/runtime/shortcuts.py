@@ -25,9 +25,9 @@ class Shortcut:
     gives: str
     constants: list[Any] = field(default_factory=list)
 
-    def take(self, extractor: Any, places: Mapping[str, int]) -> None:
+    def take(self, net: Any, extractor: Any, places: Mapping[str, int]) -> None:
         """`places` has each blob's number."""
-        blobs = _Blobs(extractor, places)
+        blobs = _Blobs(extractor, places, net.opt.use_vulkan_compute)
         given = [blobs.extracted(blob) for blob in self.takes]
         if self.kind == "experts":
             made = _experts(blobs, given[0], given[1], self.constants)
@@ -42,6 +42,7 @@ class _Blobs:
 
     extractor: Any
     places: Mapping[str, int]
+    is_on_gpu: bool
 
     def extracted(self, blob: str) -> np.ndarray:
         status, mat = self.extractor.extract(self.places[blob])
@@ -109,13 +110,17 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _experts(blobs: _Blobs, x: np.ndarray, shares: np.ndarray, experts: list[Any]) -> np.ndarray:
-    """Each expert, which is its inputs and its output, gets only the rows that have chosen it."""
+    """Each expert, which is its inputs and its output, gets only the rows that have chosen it.
+
+    On Vulkan it gets them all, since ncnn ignores what is fed to a blob that is on the GPU already.
+    """
     rows, shares = x.reshape(-1, x.shape[-1]), shares.reshape(-1, len(experts))
     total = np.zeros((len(rows), 1), np.float32)
     for number in np.flatnonzero(shares.any(0)).tolist() or [0]:
         *sources, result = experts[number]
         places = np.flatnonzero(shares[:, number])
-        chosen: Any = places if 0 < len(places) < len(rows) else slice(None)
+        is_partial = 0 < len(places) < len(rows) and not blobs.is_on_gpu
+        chosen: Any = places if is_partial else slice(None)
         for source in sources:
             blobs.feed(source, rows[None, chosen])
         made = blobs.extracted(result)

@@ -13,19 +13,10 @@ from torch import nn
 
 import patcher
 from patcher.bundle.files import Files
-from patcher.devices.device import Device
-from patcher.devices.vulkan import vulkan_devices
 
 pytestmark = pytest.mark.slow
 
 CASES = {case.name: case for case in models.CASES}
-
-
-@pytest.fixture(scope="module")
-def vulkan():
-    if not (modes := vulkan_devices(Device(120))):
-        pytest.skip("there is no Vulkan device; Debian's mesa-vulkan-drivers has one for the CPU")
-    return modes
 
 
 def messages(findings, code="fp16"):

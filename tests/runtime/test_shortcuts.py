@@ -10,6 +10,7 @@ import transformers as T
 from generators import SMALL, assert_same_tokens, exported, lively
 
 import patcher
+from patcher.bundle.files import Files
 from patcher.runtime.shortcuts import _places, _survivors
 
 
@@ -24,15 +25,28 @@ def without_shortcuts(folder):
     return patcher.load(folder / "m")
 
 
-def test_only_the_chosen_experts_run(tmp_path):
+def mixture():
     sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     model = lively(T.Qwen3MoeForCausalLM(T.Qwen3MoeConfig(**SMALL, **sizes, head_dim=16)))
     for weight in (x for x in model.parameters() if x.ndim == 3):
         torch.nn.init.normal_(weight, std=0.2)
-    loaded, _ = exported(model, tmp_path)
+    return model
+
+
+def test_only_the_chosen_experts_run(tmp_path):
+    loaded, _ = exported(model := mixture(), tmp_path)
     assert kinds_in(loaded) == ["top", "experts"] * 2
     assert_same_tokens(model, loaded, torch.randint(3, 96, (1, 40)))
     assert_same_tokens(model, without_shortcuts(tmp_path))
+
+
+@pytest.mark.slow
+def test_experts_are_right_on_vulkan(vulkan, tmp_path):
+    model, ids = mixture(), torch.randint(3, 96, (1, 12))
+    patcher.export(lambda x: model(x, use_cache=False).logits, tmp_path / "m.pt", ids, fp16=False)
+    assert "experts" in kinds_in(patcher.load(tmp_path / "m"))
+    ((got,),) = vulkan[0].run(Files(tmp_path / "m.patcher.json"), [[ids.numpy()]])
+    np.testing.assert_allclose(got, model(ids).logits.detach(), atol=1e-4)
 
 
 def test_sorting_and_suppression_run_on_the_host(tmp_path):

@@ -13,9 +13,10 @@ public:
     using Places = std::map<std::string, int, std::less<>>;
 
     ncnn::Extractor extractor;
+    const bool is_on_gpu;
 
     Blobs(const ncnn::Net& net, const Places& known)
-        : extractor(net.create_extractor()), places(known) {}
+        : extractor(net.create_extractor()), is_on_gpu(net.opt.use_vulkan_compute), places(known) {}
 
     bool feed(const std::string& blob, const ncnn::Mat& mat) {
         return !mat.empty() && !extractor.input(place_of(blob), mat);
@@ -76,7 +77,8 @@ inline Value kept_boxes(const Value& boxes) {
     return Value(shape, std::move(rows));
 }
 
-// Each expert, which is its inputs and its output, gets only the rows that have chosen it.
+// Each expert, which is its inputs and its output, gets only the rows that have chosen it. On
+// Vulkan it gets them all, since ncnn ignores what is fed to a blob that is on the GPU already.
 inline bool mix_experts(Blobs& blobs, const Value& x, const Value& shares, const Node& experts,
                         Value& total) {
     const size_t width = x.shape.back(), count = experts.items.size(),
@@ -84,9 +86,11 @@ inline bool mix_experts(Blobs& blobs, const Value& x, const Value& shares, const
     for (size_t number = 0; number < count; number++) {
         Ids chosen;
         Floats inputs;
-        const bool is_last_chance = number + 1 == count && !total.is_set();
+        const auto chooses = [&](size_t row) { return shares.values()[row * count + number] != 0; };
+        bool gets_all = number + 1 == count && !total.is_set();  // so that the total has a width
+        for (size_t row = 0; row < rows && blobs.is_on_gpu; row++) gets_all |= chooses(row);
         for (size_t row = 0; row < rows; row++) {
-            if (shares.values()[row * count + number] == 0 && !is_last_chance) continue;
+            if (!gets_all && !chooses(row)) continue;
             chosen.push_back(int(row));
             inputs.insert(inputs.end(), &x.values()[row * width], &x.values()[row * width] + width);
         }
