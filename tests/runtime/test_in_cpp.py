@@ -77,7 +77,8 @@ def test_shortcuts_on_the_host(cpp, tmp_path):
             return boxes[nms(boxes, scores, 0.3)], corners[:, 0].sort(descending=True).indices
 
     patcher.export(Best(), tmp_path / "m.pt", (randn(900, 2), randn(900)), fp16=False)
-    assert len(patcher.load(tmp_path / "m").manifest.shortcuts) == 3
+    kinds = [shortcut.kind for shortcut in patcher.load(tmp_path / "m").manifest.shortcuts]
+    assert kinds == ["top", "top", "nms", "sort"]  # NMS orders its own boxes too
     cpp.assert_as_python(tmp_path / "m", [[randn(900, 2).numpy(), randn(900).numpy()]])
 
 
