@@ -29,6 +29,14 @@ def llama():
     return lively(T.LlamaForCausalLM(T.LlamaConfig(**SMALL)))
 
 
+def mixture():
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = lively(T.Qwen3MoeForCausalLM(T.Qwen3MoeConfig(**SMALL, **sizes, head_dim=16)))
+    for weight in (x for x in model.parameters() if x.ndim == 3):
+        torch.nn.init.normal_(weight, std=0.2)
+    return model
+
+
 def save_with_tokenizer(model, folder, template=TEMPLATE):
     words = Tokenizer(
         models.WordLevel({"<s>" if n == 3 else f"w{n}": n for n in range(96)}, unk_token="w1")

@@ -14,7 +14,7 @@ import torch
 import torchvision
 from arm_runs import EMULATOR, EMULATOR_CACHE, needs_emulator
 from boards import SSHD, Board, over_adb, over_ssh, script
-from generators import llama
+from generators import llama, mixture
 from torch import nn, randn
 
 import patcher
@@ -104,6 +104,13 @@ def test_a_generator_on_aarch64(board, ssh, cli):
     (result,) = patcher.export(llama(), "m.pt", task="generate", target=ssh).report.targets
     assert result.method.startswith("run on") and "aarch64" in result.method
     assert any("mlp" in name for name in timed(cli, ssh)["module_seconds"])
+
+
+@pytest.mark.sweep  # the first run builds ncnn with Vulkan
+def test_a_mixture_of_experts_on_the_gpu(vulkan, ssh, cli):
+    options = {"task": "generate", "target": f"{ssh}+vulkan"}
+    (result,) = patcher.export(mixture(), "m.pt", **options).report.targets
+    assert "its GPU" in result.summary
 
 
 def test_a_pipeline_whose_files_are_sent_once(board, ssh, cli):

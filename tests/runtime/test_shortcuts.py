@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-import transformers as T
-from generators import SMALL, assert_same_tokens, exported, lively
+from generators import assert_same_tokens, exported, mixture
 
 import patcher
 from patcher.bundle.files import Files
@@ -23,14 +22,6 @@ def without_shortcuts(folder):
     del stored["shortcuts"], stored["digest"]
     path.write_text(json.dumps(stored))
     return patcher.load(folder / "m")
-
-
-def mixture():
-    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    model = lively(T.Qwen3MoeForCausalLM(T.Qwen3MoeConfig(**SMALL, **sizes, head_dim=16)))
-    for weight in (x for x in model.parameters() if x.ndim == 3):
-        torch.nn.init.normal_(weight, std=0.2)
-    return model
 
 
 def test_only_the_chosen_experts_run(tmp_path):
