@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,11 @@ from generators import llama, mixture
 from torch import nn, randn
 
 import patcher
+from patcher.bundle.files import Files
 from patcher.devices import building, emulator
 from patcher.devices.building import System
+from patcher.devices.device import Device
+from patcher.devices.remote import remote_devices
 
 pytestmark = [pytest.mark.cpp, pytest.mark.skipif(not SSHD, reason="it needs OpenSSH's server")]
 needs_adb = pytest.mark.skipif(not shutil.which("adb"), reason="it needs adb")
@@ -108,9 +112,14 @@ def test_a_generator_on_aarch64(board, ssh, cli):
 
 @pytest.mark.sweep  # the first run builds ncnn with Vulkan
 def test_a_mixture_of_experts_on_the_gpu(vulkan, ssh, cli):
-    options = {"task": "generate", "target": f"{ssh}+vulkan"}
-    (result,) = patcher.export(mixture(), "m.pt", **options).report.targets
-    assert "its GPU" in result.summary
+    # With the target, an export would mend a mismatch by moving layers off the GPU.
+    model, ids = mixture(), torch.randint(3, 96, (1, 12))
+    patcher.export(lambda x: model(x, use_cache=False).logits, "m.pt", ids, fp16=False)
+    with ExitStack() as sessions:
+        _, gpu = remote_devices(f"{ssh}+vulkan", Device(120), sessions)
+        ((got,),) = gpu.run(Files(Path("m.patcher.json").resolve()), [[ids.numpy()]])
+    wanted = model(ids).logits.detach().numpy()
+    assert abs(got - wanted).max() < 0.02 * abs(wanted).max()
 
 
 def test_a_pipeline_whose_files_are_sent_once(board, ssh, cli):
