@@ -15,11 +15,11 @@ import torch
 import torchvision
 from arm_runs import EMULATOR, EMULATOR_CACHE, needs_emulator
 from boards import SSHD, Board, over_adb, over_ssh, script
+from device_runs import run_on
 from generators import llama, mixture
 from torch import nn, randn
 
 import patcher
-from patcher.bundle.files import Files
 from patcher.devices import building, emulator
 from patcher.devices.building import System
 from patcher.devices.device import Device
@@ -117,7 +117,7 @@ def test_a_mixture_of_experts_on_the_gpu(vulkan, ssh, cli):
     patcher.export(lambda x: model(x, use_cache=False).logits, "m.pt", ids, fp16=False)
     with ExitStack() as sessions:
         _, gpu = remote_devices(f"{ssh}+vulkan", Device(120), sessions)
-        ((got,),) = gpu.run(Files(Path("m.patcher.json").resolve()), [[ids.numpy()]])
+        (got,) = run_on(gpu, "m", ids)
     wanted = model(ids).logits.detach().numpy()
     assert abs(got - wanted).max() < 0.02 * abs(wanted).max()
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from arm_runs import without_masks
+from device_runs import run_on
 from torch import nn
 
 import patcher
-from patcher.bundle.files import Files
 
 pytestmark = pytest.mark.slow
 
@@ -26,11 +26,6 @@ def messages(findings, code="fp16"):
 def masked_kinds(converted):
     lines = Path(f"{converted.stem}.ncnn.param").read_text().splitlines()[2:]
     return [line.split()[0] for line in lines if "31=23" in line]
-
-
-def on_vulkan(converted, mode, *inputs):
-    manifest = converted.stem.with_suffix(".patcher.json")
-    return mode.run(Files(manifest), [[x.numpy() for x in inputs]])[0]
 
 
 @pytest.mark.parametrize("cause", ["large", "tiny", "batch norm"])
@@ -83,7 +78,7 @@ def test_a_model_that_gives_inf_on_vulkan_is_named_mended_and_then_matches(vulka
     model, x = overflowing()
     unmended, expected = converts(model, x, fp16=True), model(x).detach().numpy()
     without_masks(unmended)
-    assert not np.allclose(on_vulkan(unmended, vulkan[1], x)[0], expected, atol=0.1)
+    assert not np.allclose(run_on(vulkan[1], unmended.stem, x)[0], expected, atol=0.1)
     words = "--ncnn", f"{unmended.stem}.ncnn.param", "--target", "ncnn-vulkan", "--repeat", 0
     text = cli("verify", f"{__name__}:overflowing", *words, status=1).stdout
     assert "on Vulkan with fp16 storage" in text
@@ -95,7 +90,7 @@ def test_a_model_that_gives_inf_on_vulkan_is_named_mended_and_then_matches(vulka
     assert [layer.module[0] for layer in mended.result.report.precision.in_fp32] == ["1", "2"]
     assert masked_kinds(mended) == ["Convolution", "Convolution"]
     for mode in vulkan:
-        np.testing.assert_allclose(on_vulkan(mended, mode, x)[0], expected, atol=0.02)
+        np.testing.assert_allclose(run_on(mode, mended.stem, x)[0], expected, atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["bert", "mambapy_pscan"])
@@ -106,7 +101,7 @@ def test_models_match_on_vulkan_with_fp16_storage(name, vulkan, converts):
     assert sum("31=" in line for line in lines) < len(lines) / 4
     assert converted.result.report.precision.fp16_share == 1
     expected = judge.reference(model.eval(), inputs)[0]
-    actual = on_vulkan(converted, vulkan[1], *inputs)[0]
+    actual = run_on(vulkan[1], converted.stem, *inputs)[0]
     assert np.abs(actual - expected).max() < 0.02 * np.abs(expected).max()
 
 
@@ -123,7 +118,7 @@ def test_the_constants_of_rules_are_safe_in_fp16(vulkan, converts):
     converted = converts(model, *inputs)
     for mode in vulkan:
         for actual, expected in zip(
-            on_vulkan(converted, mode, *inputs), model(*inputs), strict=True
+            run_on(mode, converted.stem, *inputs), model(*inputs), strict=True
         ):
             np.testing.assert_allclose(actual, expected, atol=0.02)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from device_runs import run_on
 from generators import assert_same_tokens, exported, mixture
 
 import patcher
-from patcher.bundle.files import Files
 from patcher.runtime.shortcuts import _places, _survivors
 
 
@@ -36,7 +36,7 @@ def test_experts_are_right_on_vulkan(vulkan, tmp_path):
     model, ids = mixture(), torch.randint(3, 96, (1, 12))
     patcher.export(lambda x: model(x, use_cache=False).logits, tmp_path / "m.pt", ids, fp16=False)
     assert "experts" in kinds_in(patcher.load(tmp_path / "m"))
-    ((got,),) = vulkan[0].run(Files(tmp_path / "m.patcher.json"), [[ids.numpy()]])
+    (got,) = run_on(vulkan[0], tmp_path / "m", ids)
     np.testing.assert_allclose(got, model(ids).logits.detach(), atol=1e-4)
 
 

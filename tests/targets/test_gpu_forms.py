@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from device_runs import run_on
 from torch import nn
-
-from patcher.bundle.files import Files
 
 pytestmark = pytest.mark.slow
 
@@ -15,10 +14,9 @@ def product(a, b):
 
 
 def assert_right_on(modes, converted, *inputs):
-    files = Files(converted.stem.with_suffix(".patcher.json"))
     wanted = converted.model(*inputs).detach()
     for mode in modes:
-        ((got,),) = mode.run(files, [[x.numpy() for x in inputs]])
+        (got,) = run_on(mode, converted.stem, *inputs)
         np.testing.assert_allclose(got, wanted, atol=0.02 * float(wanted.abs().max()))
 
 
