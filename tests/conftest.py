@@ -1,5 +1,6 @@
 """Conversions through real pnnx and ncnn, judged by the scoreboard's judge, not by the product."""
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -62,6 +63,21 @@ def as_module(model):
 def _own_cache(tmp_path_factory):
     os.environ["PNNX_PATCHER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"  # for child processes: each worker has one core
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _crashes_logged(pytestconfig):
+    if worker := os.getenv("PYTEST_XDIST_WORKER"):
+        faulthandler.enable((pytestconfig.cache.mkdir("crashes") / worker).open("w"))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(report, sched):
+    """Adds the signal and the innermost calls. xdist names only the test."""
+    log = sched.config.cache.mkdir("crashes") / report.node.gateway.id
+    threads = log.read_text().split("\n\n") if log.exists() else []
+    ours = (x for x in threads if x.startswith(("Fatal", "Current")))
+    report.longrepr = "\n".join([report.longrepr, *"\n".join(ours).splitlines()[:15]])
 
 
 @pytest.fixture(autouse=True)
