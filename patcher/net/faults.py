@@ -1,4 +1,4 @@
-"""Layers that a release of ncnn computes wrongly on some CPU, and the pass that avoids them.
+"""Layers that a release of ncnn gets wrong on some CPU, and the pass that avoids them.
 
 `scripts/kernel_sweep/run` finds such faults, and `docs/ncnn-faults.md` describes each one.
 """
@@ -15,6 +15,7 @@ from patcher.net.net import Net, chain, fed_through
 from patcher.net.requantizing import is_int8
 from patcher.net.settings import (
     GRID_COORDINATES_FIRST,
+    INTERP_HAS_REFERENCE,
     OUTPUTS,
     PERMUTE_ORDER,
     Conv,
@@ -123,6 +124,12 @@ def _overruns_the_heap(net: Net, layer: Layer, shapes: Shapes) -> bool:
     return shape is None or shape[1] < shape[-1]
 
 
+def _lacks_its_reference(net: Net, layer: Layer, shapes: Shapes) -> bool:
+    """pnnx declares one for every formula of sizes, even if that reads only the first input."""
+    is_alone = layer.kind == "Interp" and len(layer.inputs) == 1
+    return is_alone and bool(layer.setting(INTERP_HAS_REFERENCE))
+
+
 STRIDED_DEPTHWISE = Fault(
     "gets one column of this depthwise convolution wrong on ARM, in fp16",
     _has_wrong_column,
@@ -138,7 +145,12 @@ SHORT_GRID = Fault(
     _overruns_the_heap,
     _with_coordinates_first,
 )
-FAULTS = STRIDED_DEPTHWISE, GROUPED_INT8, SHORT_GRID
+MISSING_REFERENCE = Fault(
+    "reads past the end of this Interp's list of inputs, which can crash on any CPU",
+    _lacks_its_reference,
+    lambda net, layer: [layer.with_settings({INTERP_HAS_REFERENCE: 0})],
+)
+FAULTS = STRIDED_DEPTHWISE, GROUPED_INT8, SHORT_GRID, MISSING_REFERENCE
 
 
 def faults_in(net: Net, shapes: Shapes) -> Iterator[tuple[Layer, Fault]]:

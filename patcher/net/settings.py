@@ -8,6 +8,7 @@ OPERATION = 0  # of BinaryOp, UnaryOp, Eltwise and Pooling
 ACTIVATION, ACTIVATION_VALUES = 9, -23310  # of convolutions and InnerProduct
 QUANTIZED = 18  # of Gemm and Embed
 CONCAT_AXIS = RELU_SLOPE = 0
+INTERP_HAS_REFERENCE = 5  # a second input, whose size the result takes
 PERMUTE_ORDER, ELTWISE_FACTORS, MATMUL_TRANSPOSES_B, GRID_COORDINATES_FIRST = 0, -23301, 0, 3
 
 

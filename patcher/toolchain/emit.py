@@ -33,7 +33,7 @@ from patcher.lowering.own_operators import (
     relabel,
     run_recurrent,
 )
-from patcher.net.faults import SPARE_COLUMNS, STRIDED_DEPTHWISE, is_faulty_width
+from patcher.net.faults import MISSING_REFERENCE, SPARE_COLUMNS, STRIDED_DEPTHWISE, is_faulty_width
 from patcher.toolchain.false_fusions import would_be_fused_wrongly
 from patcher.toolchain.narrowing import is_replaced, narrowed
 from patcher.toolchain.size_reader import SizeReader
@@ -131,6 +131,8 @@ def avoid_faults_in_trace(program: Program) -> None:
         is_packed = call["groups"] == channels and channels % 8 == 0
         if STRIDED_DEPTHWISE.is_present and is_packed and window == [1, 3, 3, 2, 2, 1, 1]:
             node.meta["spare_columns"] = not is_fixed(width) or is_faulty_width(int(width))
+    for node in (node for node in program.graph.nodes if node.target in _RESIZE_MODES):
+        node.meta["measures_a_copy"] = MISSING_REFERENCE.is_present
 
 
 def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -207,7 +209,10 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         return x.clone()[(slice(None),) * args[1] + (slice(*bounds),)].clone()
     if op in _RESIZE_MODES:
         x, size, *aligned, scales = args
-        x, size = sizes.read(node, x, size or [])
+        if node.meta.get("measures_a_copy") and not is_fixed(*type_of(node.args[0]).shape):
+            _, size = sizes.read(node, x.relu(), size or [])  # which becomes a second input
+        else:
+            x, size = sizes.read(node, x, size or [])
         return F.interpolate(x, size or None, scales, _RESIZE_MODES[op], *aligned)
     if op is aten.scaled_dot_product_attention.default:
         width = type_of(node.all_input_nodes[0]).shape[-1]

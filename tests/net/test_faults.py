@@ -1,14 +1,20 @@
 """ncnn's known faults. A test that shows a fault fails once a release of ncnn has fixed it."""
 
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from arm_runs import arm_device, is_right, needs_emulator, on_arm
+from case import Fn
 from kernel_sweep.cases import Case, all_cases
 from kernel_sweep.comparing import differences
 from kernel_sweep.main import unexplained
+from score import export_with_pnnx
 from torch import nn
 
 import patcher
@@ -99,6 +105,59 @@ def test_such_a_convolution_is_not_quantised(tmp_path):
     assert (result.report.quantization.layers, result.report.quantization.left_in_float) == (1, [])
     (got,) = patcher.load(tmp_path / "m")(example).values()
     assert is_right([got], [model(example)])
+
+
+def resized(x):
+    return F.interpolate(x, (x.shape[2] + 3, 2 * x.shape[3]), mode="bilinear")
+
+
+SIZES = torch.ones(1, 4, 5, 6).cumsum(2), torch.ones(1, 4, 7, 9).cumsum(3)
+ONE_RUN = """
+import ncnn, sys
+net = ncnn.Net()
+net.load_param(f"{sys.argv[1]}.ncnn.param")
+net.load_model(f"{sys.argv[1]}.ncnn.bin")
+print("running", flush=True)  # Valgrind also complains of the loader of libraries
+with net.create_extractor() as extractor:
+    extractor.input("in0", ncnn.Mat(6, 5, 4))
+    assert extractor.extract("out0")[1].w == 12
+"""
+
+
+def build_resized():
+    return Fn(resized), SIZES[0]
+
+
+@pytest.fixture
+def resizers(converts, tmp_path):
+    """The stems of stock pnnx's files, of an export, and of pnnx's files for our trace."""
+    traced = patcher.trace(Fn(resized), SIZES[0], inputs2=SIZES[1])
+    for name, model in ("stock", Fn(resized)), ("traced", traced):
+        export_with_pnnx(model, tmp_path / f"{name}.pt", SIZES[:1], SIZES[1:])
+    exported = converts(resized, SIZES[0], inputs2=SIZES[1])
+    exported.assert_matches(torch.randn(1, 4, 3, 11))
+    return tmp_path / "stock", exported.stem, tmp_path / "traced"
+
+
+@pytest.mark.filterwarnings("ignore:The input to trace is already")
+def test_only_stock_files_have_an_interp_that_lacks_its_reference(resizers, cli):
+    for stem, status in zip(resizers, (1, 0, 0), strict=True):
+        param = f"{stem}.ncnn.param"
+        done = cli("verify", f"{__name__}:build_resized", "--ncnn", param, status=status)
+        assert ("error[ncnn-fault]" in done.stdout) == bool(status)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="it needs Valgrind")
+@pytest.mark.filterwarnings("ignore:The input to trace is already")
+def test_such_an_interp_reads_outside_its_memory(resizers):
+    def reads_outside(stem):
+        checker = "valgrind", "--quiet", "--undef-value-errors=no", "--redzone-size=128"
+        command = *checker, sys.executable, "-c", ONE_RUN, stem
+        log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+        return "Invalid read" in log.partition("running")[2]
+
+    assert [*map(reads_outside, resizers)] == [True, False, False]
 
 
 @needs_emulator
