@@ -132,7 +132,8 @@ def avoid_faults_in_trace(program: Program) -> None:
         if STRIDED_DEPTHWISE.is_present and is_packed and window == [1, 3, 3, 2, 2, 1, 1]:
             node.meta["spare_columns"] = not is_fixed(width) or is_faulty_width(int(width))
     for node in (node for node in program.graph.nodes if node.target in _RESIZE_MODES):
-        node.meta["measures_a_copy"] = MISSING_REFERENCE.is_present
+        is_dynamic = not is_fixed(*type_of(node.all_input_nodes[0]).shape)
+        node.meta["measures_a_copy"] = MISSING_REFERENCE.is_present and is_dynamic
 
 
 def blob_inputs(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -209,7 +210,7 @@ def _call(node: Node, args: Any, kwargs: Any, sizes: SizeReader) -> Any:
         return x.clone()[(slice(None),) * args[1] + (slice(*bounds),)].clone()
     if op in _RESIZE_MODES:
         x, size, *aligned, scales = args
-        if node.meta.get("measures_a_copy") and not is_fixed(*type_of(node.args[0]).shape):
+        if node.meta.get("measures_a_copy"):
             _, size = sizes.read(node, x.relu(), size or [])  # which becomes a second input
         else:
             x, size = sizes.read(node, x, size or [])
