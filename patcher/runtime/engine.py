@@ -160,7 +160,10 @@ def _as_mat(blob: Blob, value: Result | np.ndarray) -> Any:
     if isinstance(value, Result):
         return value.mat if value.fits(blob) else _as_mat(blob, converted(blob, value))
     dense = np.ascontiguousarray(value)  # a `Mat` does not keep alive the array that it views
-    return ncnn.Mat(dense, batch_index=blob.batch_index).clone()
+    view = ncnn.Mat(dense, batch_index=blob.batch_index)
+    if view.dims < 3:  # ncnn rounds this up to 16 bytes, and would read past the array's end
+        view.cstep = view.w * view.h
+    return view.clone()
 
 
 def _bytes_of(mat: Any) -> np.ndarray:

@@ -148,3 +148,22 @@ def test_an_input_that_is_not_contiguous(converts):
     pixels = np.random.default_rng(0).random((1, 64, 48, 3), np.float32).transpose(0, 3, 1, 2)
     loaded = converts(lambda x: x * 2, torch.rand(1, 3, 64, 48)).loaded
     np.testing.assert_array_equal(loaded(pixels)["output"], pixels * 2)
+
+
+AT_THE_END_OF_A_PAGE = """
+import ctypes, mmap, sys, numpy as np, patcher
+page = mmap.PAGESIZE
+memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.float32)
+x = memory[page // 4 - 5 : page // 4]
+x[:] = range(5)
+assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), page, 0) == 0
+print(patcher.load(sys.argv[1])(x)["output"].tolist())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it uses mprotect")
+def test_an_input_that_ends_where_its_memory_does(converts):
+    """As the tail of a mapped file of samples can."""
+    stem = converts(lambda x: x * 2, torch.rand(5)).stem
+    printed = subprocess.check_output([sys.executable, "-c", AT_THE_END_OF_A_PAGE, stem])
+    assert json.loads(printed) == [0, 2, 4, 6, 8]
