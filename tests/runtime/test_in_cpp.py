@@ -103,6 +103,11 @@ def test_a_conversation(cpp, assistant, settings):
     assert_same_conversation(cpp, assistant, LONG, "w7 w8", "w11", **settings)
 
 
+def test_an_allocator_of_the_apps_own_changes_no_token(cpp, assistant):
+    turns = [{"text": text, "max_new_tokens": 7} for text in ("w7 w8", LONG)]
+    assert cpp.talk(assistant, *turns, own_allocator=True) == cpp.talk(assistant, *turns)
+
+
 def test_a_control_token_that_cannot_be_spelt_is_refused(cpp, assistant):
     assert "cannot spell" in cpp.talk(assistant, {"text": "w7 <s> w8"})[0]["error"]
 

@@ -13,6 +13,8 @@ template <class Model>
 static bool open(Model& model, const Node& job) {
     ncnn::Option& options = model.options;
     options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = false;
+    static ncnn::UnlockedPoolAllocator pool;
+    if (job["own_allocator"].is_true()) options.blob_allocator = &pool;
     model.lazy = job["lazy"].is_true();
     model.seed(job["seed"].whole());
     static std::map<std::string, std::string> contents;  // which outlive the model

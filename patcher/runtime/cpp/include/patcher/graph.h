@@ -107,6 +107,8 @@ public:
         std::string layers;
         release();
         net.opt = options;
+        // With both, ncnn takes its own cache for a blob of the pool, and cuts off its spare room.
+        if (options.blob_allocator) net.opt.use_local_pool_allocator = false;
         if (date_in(NCNN_VERSION_STRING) < date_in(oldest))
             return status.fail(param + " needs ncnn " + oldest +
                                " or later, not " NCNN_VERSION_STRING);
