@@ -28,6 +28,7 @@ from patcher.interface.roles import with_initial_states
 from patcher.interface.size_conditions import ValidSizes, hold_unvaried, valid_sizes
 from patcher.net.batch_marks import without_batch_marks
 from patcher.net.faults import avoid_faults, faults_in
+from patcher.net.kinds import Shapes
 from patcher.net.net import Net
 from patcher.net.reshapes import keep_packing_in_reshapes
 from patcher.net.shortcuts import without_landmarks
@@ -51,7 +52,6 @@ from patcher.toolchain.converting import converting
 from patcher.toolchain.emit import blob_inputs, trace_program
 from patcher.toolchain.process import warm_up_ncnn
 from patcher.toolchain.shown_sizes import shown_blobs
-from patcher.verify.faults import fixed_shapes
 from patcher.verify.proof import Workspace
 from patcher.verify.requirements import Matches
 from patcher.verify.shortcuts import with_shortcuts
@@ -198,13 +198,13 @@ def _optimised(
 ) -> Net:
     """The net passes."""
     example, here = built.prepared.tests.trials[0], workspace.here
+
+    def surveyed(net: Net) -> Shapes:
+        return shapes_in(here.survey(Files.of_net(net, ports, workspace.folder), example.arrays))
+
     net = keep_packing_in_reshapes(without_batch_marks(built.net), ports.inputs)
     net = convolve_signals_as_rows(net)
     if any(faults_in(net, {})):
-        files = Files.of_net(net, ports, workspace.folder)
-        net = avoid_faults(net, fixed_shapes(files, here, example))
+        net = avoid_faults(net, {} if ports.sizes else surveyed(net))
     net = own_pass(with_initial_states(net, built.prepared.subject))
-    if not is_quantized:
-        return net
-    survey = here.survey(Files.of_net(net, ports, workspace.folder), example.arrays)
-    return ready_to_quantize(net, shapes_in(survey))
+    return ready_to_quantize(net, surveyed(net)) if is_quantized else net

@@ -3,21 +3,16 @@
 from patcher.bundle.files import Files
 from patcher.devices.device import Device
 from patcher.net.faults import faults_in
-from patcher.net.kinds import Shapes
 from patcher.net.net import Net
 from patcher.net.survey import shapes_in
 from patcher.report.findings import Finding
 from patcher.verify.trials import Trial
 
 
-def fixed_shapes(files: Files, here: Device, example: Trial) -> Shapes:
-    """Of every blob, unless the sizes are dynamic."""
-    return {} if files.manifest.sizes else shapes_in(here.survey(files, example.arrays))
-
-
 def fault_findings(files: Files, here: Device, example: Trial) -> list[Finding]:
     net = Net(tuple(files.layers))
-    shapes = fixed_shapes(files, here, example) if any(faults_in(net, {})) else {}
+    needs_shapes = any(faults_in(net, {})) and not files.manifest.sizes
+    shapes = shapes_in(here.survey(files, example.arrays)) if needs_shapes else {}
     advice = "`pnnx-patcher convert` and `patcher.export` write files that avoid it"
     return [
         Finding("ncnn-fault", f"{x.name}: ncnn {fault.effect}", next=advice, layer=x.name)
