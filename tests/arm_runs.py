@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from device_runs import run_on
 
 import patcher
-from patcher.bundle.files import Files
 from patcher.devices import emulator
 from patcher.devices.arm import arm_devices
 from patcher.devices.device import Device
@@ -52,8 +52,6 @@ def arm_device():
 
 def on_arm(stem, *inputs):
     with arm_device() as arm:
-        (outputs,) = arm.run(
-            Files(stem.with_suffix(".patcher.json")), [[x.numpy() for x in inputs]]
-        )
+        outputs = run_on(arm, stem, *inputs)
     blobs = patcher.load(stem).manifest.outputs
     return [array for array, blob in zip(outputs, blobs, strict=True) if not blob.role]
